@@ -1,0 +1,52 @@
+"""What the runtime asks of a backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.graph.graph import Graph
+from plait.graph.state import Paged
+from plait.graph.step import Step
+from plait.quant.layouts import Layout
+
+# Called with the bytes done and the bytes in all.
+Progress = Callable[[int, int], None]
+
+
+class Plan(Protocol):
+    def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
+        """The graph's outputs for any number of rows, in arrays that the caller may keep."""
+
+
+class Storage(Protocol):
+    """The pages of one context. A page number names the same rows in every state."""
+
+    def plan(self, graph: Graph) -> Plan:
+        """Lower a graph whose states are among this storage's."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Copy a page, in every state."""
+
+    def read(self, state: Paged, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """[len(pages) * PAGE, bytes]: each row's keys, then its values, as GGUF would store them in `kv_type`."""
+
+    def write(self, state: Paged, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        """The reverse of `read`."""
+
+
+class Backend(Protocol):
+    """Holds one model's weights. Its plans may be run from several threads; they take turns."""
+
+    def load(self, graph: Graph, progress: Progress | None = None) -> None:
+        """Read and pack the graph's weights. `Storage.plan` loads any that are still missing."""
+
+    def free_bytes(self) -> int:
+        """How much memory is left for pages."""
+
+    def storage(self, states: Sequence[Paged], pages: int, kv_type: Layout) -> Storage:
+        """Room for `pages` pages, with keys and values rounded to F16 or Q8_0."""
+
+    def close(self) -> None:
+        """Stop the threads and let go of the weights."""

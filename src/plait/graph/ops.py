@@ -1,0 +1,234 @@
+"""The ops that models are written in. Calling one builds a node; nothing is computed here.
+
+Every node stands for a float32 matrix [rows, width]. Its rows are a step's rows or, after `Crop`, the step's
+output rows. Kernels have no bounds checks, so each op checks its shapes as it is built.
+"""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal
+
+from plait.errors import FileError
+from plait.graph.state import Paged
+from plait.quant.tensor import Tensor
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise FileError(f"the model's tensors and settings disagree: {problem}")
+
+
+def _require_shape(tensor: Tensor | None, *shape: int) -> None:
+    if tensor is not None:
+        _require(tensor.shape == shape, f"{tensor.name} is {list(tensor.shape)}, not {list(shape)}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """An op and its result."""
+
+    def __post_init__(self) -> None:
+        # Asking now, while the inputs' answers are cached, keeps a deep model from recursing through every layer.
+        _require(self.width > 0, f"{type(self).__name__} has no columns")
+        _require(len({node.cropped for node in self.inputs}) <= 1, "an op mixes cropped and uncropped rows")
+        _ = self.cropped
+        self.check()
+
+    def check(self) -> None:
+        """Refuse shapes that do not fit together."""
+
+    @cached_property
+    def inputs(self) -> tuple["Node", ...]:
+        return tuple(value for field in fields(self) if isinstance(value := getattr(self, field.name), Node))
+
+    @cached_property
+    def width(self) -> int:
+        return self.inputs[0].width
+
+    @cached_property
+    def cropped(self) -> bool:
+        """Whether only the output rows are left."""
+        return any(node.cropped for node in self.inputs)
+
+    def __add__(self, other: "Node") -> "Node":
+        return Combine("add", self, other)
+
+    def __mul__(self, other: "Node | float") -> "Node":
+        if isinstance(other, Node):
+            return Combine("multiply", self, other)
+        return self if other == 1 else Scale(self, other)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lookup(Node):
+    """`scale` times the row of `table` that each row's token, time position or tag picks.
+
+    By token, an embedding row is passed through as it is, unscaled. The runtime checks that indices are in range.
+    """
+
+    table: Tensor
+    by: Literal["token", "position", "tag"] = "token"
+    scale: float = 1.0
+
+    def check(self) -> None:
+        _require_shape(self.table, self.table.rows, self.width)
+
+    @cached_property
+    def width(self) -> int:
+        return self.table.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linear(Node):
+    """x @ weight.T + bias."""
+
+    x: Node
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def check(self) -> None:
+        _require_shape(self.weight, self.width, self.x.width)
+        _require_shape(self.bias, self.width)
+
+    @cached_property
+    def width(self) -> int:
+        return self.weight.rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Norm(Node):
+    """RMS norm, or layer norm if `center`, over each run of `weight.width` columns: a whole row, or each head."""
+
+    x: Node
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    center: bool = False
+
+    def check(self) -> None:
+        group = self.weight.width
+        _require(group > 0 and self.width % group == 0, f"{self.weight.name} does not divide {self.width} columns")
+        _require_shape(self.weight, group)
+        _require_shape(self.bias, group)
+
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Activate(Node):
+    """A function of each element."""
+
+    kind: Activation
+    x: Node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Node):
+    """x * factor."""
+
+    x: Node
+    factor: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Combine(Node):
+    """The sum or product of two results, element by element."""
+
+    kind: Literal["add", "multiply"]
+    x: Node
+    y: Node
+
+    def check(self) -> None:
+        _require(self.x.width == self.y.width, f"cannot {self.kind} widths {self.x.width} and {self.y.width}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Angles(Node):
+    """`magnitude` times the cosines, then the sines, of position[axes[i]] * frequencies[i], a float32 product.
+
+    Layers that rotate alike share one of these.
+    """
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...]
+    magnitude: float = 1.0
+
+    def check(self) -> None:
+        valid = len(self.axes) == len(self.frequencies) and all(0 <= axis < 4 for axis in self.axes)
+        _require(valid, "each RoPE frequency needs one of the four position axes")
+
+    @cached_property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rotate(Node):
+    """RoPE on the first `angles.width` columns of each head.
+
+    Frequency i turns columns (2i, 2i + 1) if `adjacent`, and (i, i + angles.width / 2) otherwise.
+    """
+
+    x: Node
+    angles: Angles
+    head_width: int
+    adjacent: bool
+
+    def check(self) -> None:
+        fits = self.angles.width <= self.head_width and self.width % self.head_width == 0
+        _require(fits, f"cannot rotate {self.angles.width} of each {self.head_width} of {self.width} columns")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Remember(Node):
+    """Round each row's keys and values into `state`'s pages. Only `Attend` takes this as an input."""
+
+    keys: Node
+    values: Node
+    state: Paged
+
+    def check(self) -> None:
+        found, state = (self.keys.width, self.values.width), self.state
+        wanted = (state.heads * state.key_width, state.heads * state.value_width)
+        _require(found == wanted, f"keys and values are {found} wide, not {wanted}")
+        _require(not self.cropped, "cropped rows cannot be remembered")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attend(Node):
+    """softmax(scale * queries @ keys.T) @ values, over the remembered rows of each row's sequence.
+
+    Row i of a sequence sees the rows j < `Step.ends`, and with a window only those with |i - j| < window.
+    Consecutive query heads share a key head.
+    """
+
+    queries: Node
+    memory: Remember
+    scale: float
+
+    def check(self) -> None:
+        wanted = self.memory.keys.width
+        _require(self.queries.width % wanted == 0, f"{self.queries.width} query columns for {wanted} key columns")
+
+    @property
+    def heads(self) -> int:
+        return self.queries.width // self.memory.state.key_width
+
+    @cached_property
+    def width(self) -> int:
+        return self.heads * self.memory.state.value_width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Crop(Node):
+    """Keep the rows in `Step.outputs`."""
+
+    x: Node
+
+    def check(self) -> None:
+        _require(not self.x.cropped, "rows are cropped twice")
+
+    @cached_property
+    def cropped(self) -> bool:
+        return True
