@@ -1,0 +1,1 @@
+"""Which pages hold which rows of which sequences. Bookkeeping only: backends hold the bytes."""

@@ -1,0 +1,1 @@
+"""`Context.decode`: check a batch, give it pages, split it and run it."""

@@ -1,0 +1,236 @@
+"""A model's memory for many sequences, and the one call that computes rows."""
+
+import operator
+import os
+import threading
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from plait.backends.base import Backend, Storage
+from plait.batch import MAX_INT, Batch, Span
+from plait.errors import InputError, NoRoomError, PlaitError, UnsupportedError
+from plait.graph.state import PAGE
+from plait.memory.history import pages_for
+from plait.memory.ledger import Draft, Ledger
+from plait.models.description import Description
+from plait.quant.layouts import Layout
+from plait.runtime import saved
+from plait.runtime.capacity import capacity, kv_layout, row_bytes
+from plait.runtime.checks import Rules
+from plait.runtime.execute import Program, Result
+from plait.runtime.place import place, rounds
+from plait.runtime.split import split
+from plait.runtime.steps import MicroBatch, assemble
+
+Hidden = Literal["none", "outputs", "all"]
+
+# Row numbers must stay well inside int32.
+MAX_SIZE = 2**30
+MAX_SEQUENCES = 2**16
+
+
+class Context:
+    """Sequences numbered from 0, in one pool of pages. Calls from several threads take turns.
+
+    A call that raises, or is interrupted, leaves the sequences as they were.
+
+    Args:
+        size: The most rows over all sequences. It defaults to the trained length, and is capped by free memory.
+        micro_batch: The most rows computed at once, except that a bidirectional span is never cut.
+        kv_type: How keys and values are rounded: "F16" or "Q8_0".
+        sequences: How many sequence ids there are.
+        notify: Is told when free memory caps the size.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        backend: Backend,
+        *,
+        size: int | None = None,
+        micro_batch: int = 512,
+        kv_type: str | Layout = "F16",
+        sequences: int = 256,
+        notify: Callable[[str], None] | None = None,
+    ) -> None:
+        states = description.states
+        self.description = description
+        self.micro_batch = _whole("micro_batch", micro_batch, 1, MAX_SIZE)
+        self.sequences = _whole("sequences", sequences, 1, MAX_SEQUENCES)
+        self.kv_type = kv_layout(kv_type, states)
+        if size is None:
+            # An encoder's pages serve one micro-batch at a time.
+            size = min(max(description.context_length, 1 if description.causal else self.micro_batch), MAX_SIZE)
+        bytes_per_row = sum(row_bytes(state, self.kv_type) for state in states)
+        wanted = _whole("size", size, 1, MAX_SIZE)
+        self.size, pages = capacity(wanted, self.sequences, bytes_per_row, backend.free_bytes(), notify)
+        self._rules = Rules(description, self.sequences)
+        self._ledger = Ledger(self.size, pages)
+        self._storage: Storage | None = backend.storage(states, pages, self.kv_type)
+        self._programs: dict[tuple[Hidden, tuple[int, ...], bool], Program] = {}
+        self._lock = threading.Lock()
+
+    def decode(self, batch: Batch, *, hidden: Hidden = "none", taps: Iterable[int] = (), logits: bool = True) -> Result:
+        """Compute every row of a batch, and append the rows to their sequences.
+
+        Args:
+            hidden: The rows whose final hidden states are wanted: "none", "outputs" or "all".
+            taps: Layers whose inputs are wanted.
+            logits: False skips the output head.
+        """
+        if not isinstance(batch, Batch):
+            raise InputError(f"decode takes a plait.Batch, not {type(batch).__name__}")
+        if not isinstance(hidden, str) or hidden not in ("none", "outputs", "all"):
+            raise InputError(f'hidden must be "none", "outputs" or "all", not {hidden!r}')
+        layers = self._tapped(taps)
+        spans = tuple(batch.spans)
+        self._rules.check_contents(spans)
+        with self._lock:
+            program = self._program(hidden, layers, bool(logits))
+            if self._rules.causal:
+                draft, micro_batches = self._plan(list(enumerate(spans)))
+            else:
+                draft, micro_batches = None, self._plan_without_memory(spans)
+            found = program.run(micro_batches)
+            tapped = {layer: found[f"tap.{layer}"] for layer in layers}
+            result = Result(found.get("logits"), None if hidden == "none" else found["hidden"], tapped)
+            if draft is not None:
+                self._ledger.commit(draft)
+            return result
+
+    def length(self, seq: int = 0) -> int:
+        """The rows that a sequence holds."""
+        return self._ledger.history(self._sequence(seq)).length
+
+    def cut_point(self, seq: int, rows: int) -> int:
+        """The nearest row, at or before `rows`, where `remove` and `copy` can cut a sequence."""
+        return self._ledger.history(self._sequence(seq)).cut_point(_whole("rows", rows))
+
+    @property
+    def room(self) -> int:
+        """The rows that are left of `size`. Rows that sequences share count once."""
+        with self._lock:
+            return self._ledger.room
+
+    def fits(self, new_rows: Mapping[int, int]) -> bool:
+        """Whether there is surely room for a batch that gives each of these sequences that many rows."""
+        checked = {self._sequence(seq): _whole("rows", rows) for seq, rows in new_rows.items()}
+        with self._lock:
+            return self._ledger.fits(checked)
+
+    def remove(self, seq: int, start: int = 0) -> None:
+        """Drop a sequence's rows from number `start` on, if it has any."""
+        seq, start = self._sequence(seq), _whole("start", start)
+        with self._lock:
+            draft = self._ledger.draft()
+            draft.cut(seq, start)
+            self._ledger.commit(draft)
+
+    def copy(self, source: int, target: int, end: int | None = None) -> None:
+        """Replace `target` with `source`, or with its first `end` rows. They share pages, so this takes no room."""
+        source, target = self._sequence(source), self._sequence(target)
+        with self._lock:
+            history = self._ledger.history(source)
+            if end is not None:
+                history = history.prefix(_whole("end", end))
+            draft = self._ledger.draft()
+            draft.assign(target, history)
+            self._ledger.commit(draft)
+
+    def save(self, path: str | os.PathLike[str], seq: int = 0) -> None:
+        """Write a sequence to a file, which is replaced whole or not at all."""
+        seq = self._sequence(seq)
+        with self._lock:
+            saved.save(_path(path), self._format(), self._ledger.history(seq), self._open_storage())
+
+    def load(self, path: str | os.PathLike[str], seq: int = 0) -> None:
+        """Replace a sequence with one that was saved from the same model, with the same `kv_type`.
+
+        If memory cannot hold both, the file is checked first and then read over the old rows, so an interrupt at
+        that point leaves the sequence empty.
+        """
+        seq = self._sequence(seq)
+        with self._lock, saved.reading(_path(path), self._format()) as reader:
+            storage, ledger = self._open_storage(), self._ledger
+            draft = ledger.draft()
+            draft.cut(seq, 0)
+            room = min(self.size - draft.rows, (ledger.pages - draft.pool.held) * PAGE)
+            if reader.rows > room:
+                raise NoRoomError(f"no room in memory: {path} has {reader.rows} rows, and {room} are free")
+            if pages_for(reader.rows) > draft.pool.free:
+                reader.transfer(None, array("i"))
+                ledger.commit(draft)
+                draft = ledger.draft()
+            reader.transfer(storage, draft.extend((seq,), reader.rows, reader.marks)[0].pages)
+            ledger.commit(draft)
+
+    def close(self) -> None:
+        """Let go of the memory, once any running call has ended. Afterwards `decode`, `save` and `load` raise."""
+        with self._lock:
+            self._storage = None
+            self._programs.clear()
+            self._ledger = Ledger(0, 0)
+
+    def _plan(self, spans: Sequence[tuple[int, Span]]) -> tuple[Draft, list[MicroBatch]]:
+        """Everything that can be refused happens here, before a row is computed."""
+        ledger = self._ledger
+        draft = ledger.draft()
+        try:
+            placed = place(spans, draft, self._rules)
+            ledger.check(draft)
+        except NoRoomError:
+            rows, free = sum(span.rows for _, span in spans), ledger.room
+            counts = f"the batch has {rows} rows, and {free} of the context's {self.size} are free"
+            why = ", less those that partly filled pages take" if rows <= free else ""
+            raise NoRoomError(f"no room in memory: {counts}{why}") from None
+        width = self._rules.input_width
+        return draft, [assemble(placed, pieces, width) for pieces in split(placed, self.micro_batch)]
+
+    def _plan_without_memory(self, spans: Sequence[Span]) -> list[MicroBatch]:
+        # No round is committed, so each starts with every page free.
+        runs = rounds(spans, min(self.micro_batch, self.size))
+        return [micro_batch for run in runs for micro_batch in self._plan(run)[1]]
+
+    def _program(self, hidden: Hidden, taps: tuple[int, ...], logits: bool) -> Program:
+        # A graph holds only what its outputs need, and every layer must run to fill its memory.
+        key = ("outputs" if hidden == "none" and not logits else hidden, taps, logits)
+        if key not in self._programs:
+            storage = self._open_storage()
+            self._programs[key] = Program(self.description.graph(hidden=key[0], taps=taps, logits=logits), storage)
+        return self._programs[key]
+
+    def _tapped(self, taps: Iterable[int]) -> tuple[int, ...]:
+        if not isinstance(taps, Iterable):
+            raise InputError(f"taps must be a list of layer numbers, not {taps!r}")
+        return tuple(sorted({_whole("a tapped layer", tap, 0, self.description.layers - 1) for tap in taps}))
+
+    def _format(self) -> saved.Format:
+        description = self.description
+        if not description.causal:
+            raise UnsupportedError(f"{description.architecture} is an encoder, which keeps no memory to save or load")
+        return saved.Format(description.architecture, description.fingerprint, self.kv_type, description.states)
+
+    def _open_storage(self) -> Storage:
+        if self._storage is None:
+            raise PlaitError("this context, or its model, is closed")
+        return self._storage
+
+    def _sequence(self, seq: int) -> int:
+        return _whole("a sequence id", seq, 0, self.sequences - 1)
+
+
+def _whole(name: str, value: int, least: int = 0, most: int = MAX_INT) -> int:
+    try:
+        if least <= (number := operator.index(value)) <= most:
+            return number
+    except TypeError:
+        pass
+    raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+def _path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InputError(f"{path!r} is not a path")
+    return Path(os.path.expanduser(path))
