@@ -1,0 +1,25 @@
+"""A model's files, opened but not yet understood."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from plait.quant.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint:
+    """`path` is a GGUF file (the first, if it is split) or a Hugging Face folder.
+
+    `metadata` holds the GGUF keys, with arrays as `list[str]` or NumPy arrays, or else the folder's config.json.
+    """
+
+    kind: Literal["gguf", "hf"]
+    name: str
+    path: Path
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.kind!r}, {str(self.path)!r})"

@@ -1,0 +1,67 @@
+"""Reads Hugging Face folders: config.json and safetensors weights, in one file or in shards."""
+
+import math
+from pathlib import Path
+from types import MappingProxyType
+
+from plait.errors import FileError, UnsupportedError
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.files import Entry, Reader, parse_json, read_object
+from plait.formats.settings import Settings
+from plait.quant.layouts import FLOATS, Layout
+from plait.quant.tensor import Tensor
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_OTHER_TYPES = {1: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0", 2: "I16 U16", 4: "I32 U32", 8: "I64 U64 F64"}
+_TYPES = MappingProxyType(
+    {name: Layout(name, -1, 1, size) for size, names in _OTHER_TYPES.items() for name in names.split()}
+    | {layout.name: layout for layout in FLOATS}
+)
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    reader = Reader(path)
+    length = int.from_bytes(reader.read(0, min(8, reader.size)).tobytes(), "little")
+    header = parse_json(reader, 8, length, "a safetensors file")
+    if not isinstance(header, dict) or not all(name.isprintable() for name in header):
+        reader.refuse_as_not("a safetensors file")
+    header.pop("__metadata__", None)
+    listing, entries = Settings(header, f"{path}: "), []
+    for name in header:
+        fields = listing.section(name)
+        layout = fields.choice("dtype", _TYPES)
+        start, end = fields.items("data_offsets", int, count=2)
+        entry = Entry(name, layout, tuple(fields.items("shape", int)) or (1,), start)
+        if len(entry.shape) > 8 or math.prod(entry.shape) * layout.block_bytes != end - start:
+            reader.refuse(f"is damaged: the shape and the size of {name} disagree")
+        entries.append(entry)
+    return reader.tensors(entries, 8 + length)
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    if (folder / WEIGHTS).exists():
+        return read_safetensors(folder / WEIGHTS)
+    if not (folder / INDEX).exists():
+        if any(folder.glob("*.bin")) or any(folder.glob("*.pt*")):
+            raise UnsupportedError(f"{folder} has only pickled weights, which can run code; plait needs safetensors")
+        raise FileError(f"{folder} has no {WEIGHTS} and no {INDEX}")
+    index = Settings(read_object(folder / INDEX), f"{folder / INDEX}: ").section("weight_map")
+    shards: dict[str, dict[str, Tensor]] = {}
+    tensors = {}
+    for name in index.values:
+        shard = index.text(name)
+        if shard not in shards:
+            if Path(shard).name != shard or not shard.isprintable():
+                raise FileError(f"{folder / INDEX} names {shard!r}, which is not a file in its folder")
+            shards[shard] = read_safetensors(folder / shard)
+        if name not in shards[shard]:
+            raise FileError(f"{folder / shard} lacks {name!r}, which {INDEX} puts there")
+        tensors[name] = shards[shard][name]
+    return tensors
+
+
+def read_folder(folder: Path, *, weights: bool = True) -> Checkpoint:
+    config = read_object(folder / "config.json", optional=not weights)
+    return Checkpoint("hf", folder.resolve().name, folder, config, _read_weights(folder) if weights else {})

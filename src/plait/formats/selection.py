@@ -1,0 +1,54 @@
+"""Which of a repository's or a folder's files make up the model."""
+
+import re
+from collections.abc import Sequence
+
+from plait.errors import FileError, UnsupportedError
+from plait.formats.gguf_reader import SHARD
+from plait.formats.safetensors import INDEX, WEIGHTS
+
+_PREFERRED = ("Q4_K_M", "Q8_0")
+_SETTINGS = re.compile(
+    r"(config|generation_config|modules|sentence_bert_config|config_sentence_transformers|\d+_\w+/config"
+    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template|vocab)\.json"
+    r"|(chat_template|additional_chat_templates/\w+)\.jinja|vocab\.txt|merges\.txt|tokenizer\.model"
+)
+
+
+def _tagged(models: Sequence[str], tag: str) -> list[str]:
+    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}(\.gguf)?$", re.IGNORECASE)
+    return [model for model in models if pattern.search(model)]
+
+
+def _gguf_files(owner: str, files: Sequence[str], tag: str | None) -> list[str]:
+    parts: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf") and not re.search(r"mmproj|imatrix\.gguf$", file, re.IGNORECASE):
+            parts.setdefault(SHARD.sub("", file), []).append(file)
+    models = list(parts)
+    if not models:
+        raise FileError(f"{owner} has no GGUF file" + (" to pick from" if tag else " and no config.json"))
+    if not tag and len(models) == 1:
+        return parts[models[0]]
+    for wanted in [tag] if tag else _PREFERRED:
+        if found := _tagged(models, wanted):
+            # A longer name has a prefix on its type, such as UD-Q4_K_M, or is another model.
+            shortest = min(found, key=len)
+            if all(model == shortest or _tagged([model], f"UD-{wanted}") for model in found):
+                return parts[shortest]
+            models = found
+            break
+    problem = f"no single GGUF file of type {tag}" if tag else "several GGUF files"
+    raise FileError(f"{owner} has {problem}; name one of {', '.join(models)}")
+
+
+def select(owner: str, files: Sequence[str], tag: str | None, *, weights: bool = True) -> list[str]:
+    """The files needed. If they are GGUF files, the one to open comes first."""
+    stored = [file for file in files if re.fullmatch(r"model[-.\w]*-of-\d+\.safetensors", file)]
+    stored = [WEIGHTS] if WEIGHTS in files else [INDEX, *stored] if INDEX in files else []
+    settings = [file for file in files if _SETTINGS.fullmatch(file)]
+    if tag or not settings or (not stored and any(file.lower().endswith(".gguf") for file in files)):
+        return _gguf_files(owner, files, tag)
+    if weights and not stored:
+        raise UnsupportedError(f"{owner} has no {WEIGHTS}; plait never loads pickled weights, which can run code")
+    return settings + stored if weights else settings

@@ -1,0 +1,5 @@
+"""Models as descriptions: plain Python over the graph's ops, built from a checkpoint's settings and tensors."""
+
+from plait.models.description import Description, describe
+
+__all__ = ["Description", "describe"]

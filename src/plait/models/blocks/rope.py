@@ -1,0 +1,103 @@
+"""Rotary positions: their frequencies, scalings and position axes."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.errors import FileError
+from plait.formats.settings import Settings
+from plait.graph.ops import Angles, Node, Rotate
+from plait.models.family import Parts
+
+Floats = NDArray[np.float64]
+AxisLayout = Literal["sectioned", "interleaved"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    angles: Angles
+    head_width: int
+    adjacent: bool
+
+    def __call__(self, x: Node) -> Node:
+        return Rotate(x, self.angles, self.head_width, self.adjacent)
+
+
+def base_frequencies(base: float, width: int) -> Floats:
+    return base ** -(np.arange(0, width, 2, dtype=np.float64) / width)
+
+
+def yarn_magnitude(factor: float, slope: float = 1.0) -> float:
+    return 1 + 0.1 * slope * math.log(max(factor, 1))
+
+
+def _yarn_share(settings: Settings, base: float, width: int, trained: int) -> Floats:
+    """How far each frequency is slowed: not at all if it turns often within the trained length, fully if seldom."""
+
+    def index(key: str, default: float) -> float:
+        turns = settings.positive(key, default)
+        return width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(base))
+
+    low, high = index("rope.scaling.yarn_beta_fast", 32), index("rope.scaling.yarn_beta_slow", 1)
+    if settings.flag("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return np.clip((np.arange(width // 2, dtype=np.float64) - low) / (high - low or 0.001), 0, 1)
+
+
+def _scaled(parts: Parts, base: float, width: int) -> tuple[Floats, float]:
+    """The frequencies, and the magnitude of their sines and cosines."""
+    settings, frequencies = parts.settings, base_frequencies(base, width)
+    # A factor with no type is linear, and a factor of 0 is unset. Old files have the second key.
+    kind = settings.choice("rope.scaling.type", {name: name for name in ("none", "linear", "yarn")}, "linear")
+    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1)) or 1
+    trained = settings.integer("rope.scaling.original_context_length", parts.context_length)
+    magnitude = settings.positive("rope.scaling.attn_factor", 1)
+    if kind == "linear":
+        frequencies /= factor
+    elif kind == "yarn":
+        settings.expect("rope.scaling.yarn_ext_factor", 1)
+        share = _yarn_share(settings, base, width, trained)
+        frequencies *= 1 - share + share / factor
+        magnitude *= settings.positive("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
+    # Llama 3's scaling is stored as a divisor for each frequency.
+    if stored := parts.weights.optional_vector("rope_freqs.weight", width // 2):
+        divisors = stored.floats()
+        if not np.all(divisors > 0):
+            raise FileError(f"tensor {stored.name} must hold positive numbers")
+        frequencies /= divisors
+    if frequencies.max() > 1e6:
+        raise FileError("the RoPE scaling settings give absurd frequencies")
+    return frequencies, magnitude
+
+
+def _axes(settings: Settings, count: int, layout: AxisLayout) -> tuple[int, ...]:
+    """Which of a position's axes (time, y, x, extra) turns each frequency."""
+    key = "rope.dimension_sections"
+    sections = settings.items(key, int, count=4)
+    if min(sections) < 0 or sum(sections) != count:
+        settings.malformed(key, f"four counts that add up to {count}", sections)
+    if layout == "sectioned":
+        return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
+    return tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(count))
+
+
+def rope(
+    parts: Parts,
+    *,
+    adjacent: bool = False,
+    axes: AxisLayout | None = None,
+    base_key: str = "rope.freq_base",
+    base: float = 10_000,
+) -> Rope:
+    """`base` is for files that lack `base_key`."""
+    settings = parts.settings
+    width = settings.integer("rope.dimension_count", parts.key_width, high=parts.key_width)
+    if width % 2:
+        settings.malformed("rope.dimension_count", "even", width)
+    frequencies, magnitude = _scaled(parts, settings.number(base_key, base, low=1.001), width)
+    turning = _axes(settings, width // 2, axes) if axes else (0,) * (width // 2)
+    return Rope(Angles(tuple(frequencies.tolist()), turning, magnitude), parts.key_width, adjacent)

@@ -1,0 +1,129 @@
+"""A checkpoint, understood: the model's facts, and its graphs."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any, get_args
+
+import numpy as np
+
+from plait.errors import FileError, InputError, UnsupportedError
+from plait.formats.checkpoint import Checkpoint
+from plait.formats.settings import Settings
+from plait.graph.graph import Graph
+from plait.models import keys
+from plait.models.families import FAMILIES
+from plait.models.family import Parts
+from plait.models.hf.translate import translate
+from plait.models.rows import sample
+from plait.models.trunk import Hidden, Trunk
+from plait.models.weights import Recode, Weights
+
+# Keys that converters write, which change nothing that is computed here.
+_HARMLESS = (
+    "vocab_size",
+    "tensor_data_layout",
+    "rope.scaling.finetuned",
+    "classifier.output_labels",
+    "use_parallel_residual",
+)
+
+
+class Description:
+    """Building one checks every setting and shape, and reads no matrix."""
+
+    def __init__(self, checkpoint: Checkpoint, recode: Recode | None, overrides: Mapping[str, Any]) -> None:
+        self.metadata = checkpoint.metadata
+        general = Settings(self.metadata)
+        family = general.choice("general.architecture", FAMILIES)
+        self.architecture = family.architecture
+        if not checkpoint.tensors:
+            raise FileError("the file has a vocabulary or settings, but no weights")
+        prefix = f"{self.architecture}."
+        own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
+        self._settings = settings = Settings({**own, **overrides}, prefix)
+        self._weights = Weights(checkpoint.tensors, recode)
+        settings.expect("expert_count", 0)
+        settings.expect("expert_used_count", 0)
+
+        parts = Parts(settings, self._weights, causal=family.causal)
+        network = family.build(parts)
+        self.pooling = settings.choice("pooling_type", dict(enumerate(keys.POOLINGS)), 0)
+        if network.scorer:
+            self.pooling = "rank"
+        elif self.pooling == "rank":
+            raise UnsupportedError(f"reranking is not supported for this {self.architecture} model")
+        elif self.pooling == "none" and not parts.causal:
+            self.pooling = "mean"
+        self._trunk = Trunk(parts, network, embedder=self.pooling != "none")
+        self._graphs: dict[tuple[Hidden, frozenset[int], bool], Graph] = {}
+        self._refuse_unused()
+
+        self.vocab_size = self._trunk.table.rows
+        self.width = self.input_width = parts.width
+        self.layers = parts.layers
+        self.context_length = parts.context_length
+        self.causal = parts.causal
+        self.generates = self._trunk.generates
+        self.multi_axis = network.multi_axis
+        self.max_position = network.positions.rows if network.positions else None
+        self.tag_count = network.tags.rows if network.tags else 0
+        self.normalize = general.flag(keys.NORMALIZE, True)
+        self.max_length = min(general.integer(keys.MAX_LENGTH, self.context_length), self.context_length)
+        self.sampling = _sampling(general)
+        # The tensors in use, by their GGUF names, after `recode`.
+        self.tensors = self._weights.taken
+
+        graph = self.graph("none" if self._trunk.head else "outputs")
+        self.states = graph.states
+        self.labels = graph.outputs["logits"].width if network.scorer else 0
+
+    def _refuse_unused(self) -> None:
+        if unread := [key for key in self._settings.unread() if key not in _HARMLESS]:
+            raise UnsupportedError(f"the setting {self.architecture}.{unread[0]} is not supported")
+        if unused := [name for name in self._weights.stored if name not in self._weights.taken]:
+            raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.architecture} model that plait runs")
+
+    def graph(self, hidden: Hidden = "none", taps: Collection[int] = (), logits: bool = True) -> Graph:
+        """The outputs are "logits", if the model has a head, "hidden", and "tap.N": layer N's input, for every row."""
+        if hidden not in get_args(Hidden):
+            raise InputError(f'hidden must be "none", "outputs" or "all", not {hidden!r}')
+        if wrong := [tap for tap in taps if tap not in range(self.layers)]:
+            raise InputError(f"cannot tap layer {wrong[0]!r}: the model's layers are 0 to {self.layers - 1}")
+        key = (hidden, frozenset(taps), logits)
+        if key not in self._graphs:
+            self._graphs[key] = self._trunk.trace(*key)
+        return self._graphs[key]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the settings, and of every tensor's type and a sample of its rows."""
+        settings = sorted((key, np.asarray(value).tolist()) for key, value in self._settings.values.items())
+        digest = hashlib.sha256(repr((self.architecture, settings)).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name}{tensor.layout}".encode() + sample(self._weights.stored[name]))
+        return digest.hexdigest()
+
+
+def _sampling(general: Settings) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for name, key in keys.SAMPLING.items():
+        if key in general:
+            whole = name in ("top_k", "repeat_last_n", "mirostat")
+            # Rounding undoes the file's float32, in which 0.6 is 0.60000002.
+            found[name] = general.integer(key, low=-1) if whole else round(general.number(key), 6)
+    return found
+
+
+def describe(
+    checkpoint: Checkpoint, *, recode: Recode | None = None, overrides: Mapping[str, Any] | None = None
+) -> Description:
+    """`recode` replaces the large matrices. `overrides` replaces GGUF settings, named without the architecture."""
+    try:
+        if checkpoint.kind == "hf":
+            checkpoint = translate(checkpoint)
+        return Description(checkpoint, recode, overrides or {})
+    except (FileError, UnsupportedError) as error:
+        if str(checkpoint.path) in str(error):
+            raise
+        raise type(error)(f"{checkpoint.path}: {error}") from None

@@ -1,0 +1,40 @@
+"""Llama, and the models of its shape: Mistral, SmolLM2 and many more."""
+
+import numpy as np
+
+from plait.models.blocks.decoder import decoder
+from plait.models.blocks.rope import rope
+from plait.models.family import Family, Network, Parts
+from plait.models.hf.shared import DECODER_NAMES, translate_decoder, translate_windows
+from plait.models.hf.source import Draft, Source
+from plait.models.rows import reorder
+
+
+def build(parts: Parts) -> Network:
+    return decoder(parts, rope(parts, adjacent=True))
+
+
+def translate(draft: Draft) -> None:
+    translate_decoder(draft)
+    # transformers rotates a head's two halves against each other; GGUF interleaves them, to rotate neighbours.
+    head_width = draft.settings["attention.key_length"]
+    for name, tensor in draft.tensors.items():
+        # A shape that does not fit is refused when the model is built.
+        if (".attn_q." in name or ".attn_k." in name) and head_width % 2 == 0 and tensor.shape[0] % head_width == 0:
+            halves = np.arange(tensor.shape[0]).reshape(-1, 2, head_width // 2)
+            draft.tensors[name] = reorder(tensor, halves.swapaxes(1, 2).ravel())
+
+
+def translate_mistral(draft: Draft) -> None:
+    translate(draft)
+    translate_windows(draft, draft.config.integer("sliding_window", 0, low=0), [True] * draft.settings["block_count"])
+
+
+LLAMA = Family(
+    "llama",
+    build,
+    (
+        Source("llama", DECODER_NAMES, translate, {"rope_theta": 10_000, "max_position_embeddings": 2048}),
+        Source("mistral", DECODER_NAMES, translate_mistral, {"rope_theta": 10_000, "sliding_window": 4096}),
+    ),
+)

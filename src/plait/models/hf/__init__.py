@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints, translated to GGUF's keys and tensors. Models are built from nothing else."""

@@ -1,0 +1,29 @@
+"""GGUF keys and values that are both written by the translation and read by the description."""
+
+from types import MappingProxyType
+from typing import Literal
+
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
+# In the order of their numbers in a file.
+POOLINGS: tuple[Pooling, ...] = ("none", "mean", "cls", "last", "rank")
+
+# GGUF has no keys for these two settings of sentence-transformers.
+NORMALIZE = "plait.embedding.normalize"
+MAX_LENGTH = "plait.embedding.max_length"
+
+# plait's name for a sampling default -> GGUF's.
+SAMPLING = MappingProxyType(
+    {
+        "temperature": "general.sampling.temp",
+        "top_k": "general.sampling.top_k",
+        "top_p": "general.sampling.top_p",
+        "min_p": "general.sampling.min_p",
+        "repeat_penalty": "general.sampling.penalty_repeat",
+        "repeat_last_n": "general.sampling.penalty_last_n",
+        "xtc_probability": "general.sampling.xtc_probability",
+        "xtc_threshold": "general.sampling.xtc_threshold",
+        "mirostat": "general.sampling.mirostat",
+        "mirostat_tau": "general.sampling.mirostat_tau",
+        "mirostat_eta": "general.sampling.mirostat_eta",
+    }
+)

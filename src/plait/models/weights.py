@@ -1,0 +1,56 @@
+"""A model's tensors by their GGUF names, each checked as it is taken."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from plait.errors import FileError, UnsupportedError
+from plait.quant.layouts import FLOATS, LAYOUTS, Layout
+from plait.quant.tensor import Tensor
+
+# Gives the matrix to use in place of a stored one.
+Recode = Callable[[Tensor], Tensor]
+
+
+class Weights:
+    """Taking a name twice gives the same object, so that a backend stores it once."""
+
+    def __init__(self, stored: Mapping[str, Tensor], recode: Recode | None = None) -> None:
+        self.stored = stored
+        self.taken: dict[str, Tensor] = {}
+        self._recode = recode
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.stored
+
+    def _find(self, name: str, layouts: tuple[Layout, ...]) -> Tensor:
+        if name not in self.stored:
+            raise FileError(f"tensor {name} is missing")
+        tensor = self.stored[name]
+        if tensor.layout not in layouts:
+            known = ", ".join(layout.name for layout in layouts)
+            raise UnsupportedError(f"tensor {name} has type {tensor.layout}, which is not supported (only {known})")
+        return tensor
+
+    @staticmethod
+    def _check(tensor: Tensor, *shape: int) -> None:
+        if tensor.shape != shape:
+            raise FileError(f"tensor {tensor.name} is {list(tensor.shape)}, but the settings call for {list(shape)}")
+
+    def vector(self, name: str, width: int) -> Tensor:
+        tensor = self._find(name, FLOATS)
+        self._check(tensor, width)
+        return self.taken.setdefault(name, tensor)
+
+    def optional_vector(self, name: str, width: int) -> Tensor | None:
+        return self.vector(name, width) if name in self else None
+
+    def matrix(self, name: str, rows: int | None, width: int, *, exact: bool = False) -> Tensor:
+        """`rows` may be left to the file. An `exact` matrix is too small or too sensitive to be recoded."""
+        if name not in self.taken:
+            tensor = self._find(name, LAYOUTS)
+            if len(tensor.shape) == 1:
+                # GGUF drops a leading axis of one.
+                tensor = replace(tensor, shape=(1, tensor.width))
+            self._check(tensor, rows or tensor.rows, width)
+            self.taken[name] = self._recode(tensor) if self._recode and not exact else tensor
+        return self.taken[name]
