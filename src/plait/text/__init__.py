@@ -1,0 +1,1 @@
+"""Text in and out: tokenizers, streaming decoding and chat templates."""

@@ -1,0 +1,90 @@
+"""BPE backends from a GGUF vocabulary, whole or cut down to what one text can use.
+
+The whole of a large vocabulary takes longer to build than a first answer should. But BPE can only ever form pieces
+that occur in the text, so for a prompt it is enough to pick those out, with their merges in the same order.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+
+Merges = Callable[[Mapping[str, int]], list[tuple[str, str]]]
+"""Gives the merges among some pieces, best first."""
+
+_BYTE_TOKENS = "".join(f"<0x{byte:02X}>" for byte in range(256))
+
+
+def listed_merges(merges: Sequence[str]) -> Merges:
+    """For a file that lists its merges, each as two pieces with a space between."""
+
+    def among(pieces: Mapping[str, int]) -> list[tuple[str, str]]:
+        pairs = (merge.partition(" ") for merge in merges if merge.replace(" ", "", 1) in pieces)
+        return [(left, right) for left, _, right in pairs if left in pieces and right in pieces]
+
+    return among
+
+
+def scored_merges(scores: Sequence[float]) -> Merges:
+    """For SentencePiece, which joins any two neighbours that make a piece, highest score first."""
+
+    def among(pieces: Mapping[str, int]) -> list[tuple[str, str]]:
+        return [
+            (left, right)
+            for piece in sorted(pieces, key=lambda piece: -scores[pieces[piece]])
+            for cut in range(1, len(piece))
+            if (left := piece[:cut]) in pieces and (right := piece[cut:]) in pieces
+        ]
+
+    return among
+
+
+@dataclass(frozen=True)
+class Bpe:
+    tokens: Sequence[str]
+    merges: Merges
+    literals: Mapping[str, int]
+    normalizer: normalizers.Normalizer
+    pre_tokenizer: pre_tokenizers.PreTokenizer
+    byte_fallback: bool = False
+    whole_words: bool = False
+    unknown: str | None = None
+
+    def whole(self) -> Tokenizer:
+        return self._assemble({token: number for number, token in enumerate(self.tokens)}, self.literals)
+
+    def for_text(self, text: str) -> Tokenizer:
+        literals = {literal: number for literal, number in self.literals.items() if literal in text}
+        longest_first = "|".join(map(re.escape, sorted(literals, key=len, reverse=True)))
+        runs = re.split(longest_first, text) if literals else [text]
+        words = {w for run in runs for w, _ in self.pre_tokenizer.pre_tokenize_str(self.normalizer.normalize_str(run))}
+        spelled = " ".join([*words, self.unknown or "", _BYTE_TOKENS if self.byte_fallback else ""])
+        # Looking up how a token starts rules out nearly all of them without a search of the text.
+        starts = {spelled[at : at + length] for at in range(len(spelled)) for length in (1, 2, 3, 4)}
+        pieces = {token: n for n, token in enumerate(self.tokens) if token[:4] in starts and token in spelled}
+        return self._assemble(pieces, literals)
+
+    def _assemble(self, pieces: dict[str, int], literals: Mapping[str, int]) -> Tokenizer:
+        model = models.BPE(
+            pieces | dict(literals),
+            self.merges(pieces),
+            unk_token=self.unknown,
+            byte_fallback=self.byte_fallback,
+            ignore_merges=self.whole_words,
+        )
+        return assemble(model, self.normalizer, self.pre_tokenizer, list(literals))
+
+
+def assemble(
+    model: models.Model,
+    normalizer: normalizers.Normalizer,
+    pre_tokenizer: pre_tokenizers.PreTokenizer,
+    literals: Sequence[str],
+) -> Tokenizer:
+    """A backend from its parts. The literals keep the ids that the model has for them."""
+    backend = Tokenizer(model)
+    backend.normalizer = normalizer
+    backend.pre_tokenizer = pre_tokenizer
+    backend.add_tokens([AddedToken(literal, normalized=False) for literal in literals])
+    return backend

@@ -1,0 +1,111 @@
+"""Conversations to prompts, by the model's own chat template."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from plait.errors import InputError, TemplateError
+from plait.text.masking import Mask
+from plait.text.sandbox import Template
+from plait.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+MAX_NESTING = 64
+# Templates build markers out of roles, as in <|user|>, so a role is one word.
+_ROLE = re.compile(r"[\w -]+")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplate:
+    """Renders as transformers does. `source` replaces the model's own template."""
+
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
+        vocabulary = tokenizer.vocabulary
+        self._tokenizer = tokenizer
+        self._sources = dict(vocabulary.templates) if source is None else {"default": source}
+        if "default" not in self._sources:
+            raise TemplateError("the model has no chat template: give it one, or use a raw prompt")
+        self.source = self._sources["default"]
+        self._templates = {"default": Template(self.source)}
+        self._mask = Mask(vocabulary.markers, "\n".join(self._sources.values()))
+        self._named = {role: vocabulary.piece(token) for role, token in vocabulary.named.items()}
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Message] | None = None,
+        add_generation_prompt: bool = True,
+        **options: Any,
+    ) -> str:
+        """The prompt as text, to look at. Tokenizing it would let a message forge control tokens: use `encode`."""
+        return self._render(_inputs(messages, tools, add_generation_prompt, options))
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Message] | None = None,
+        add_generation_prompt: bool = True,
+        **options: Any,
+    ) -> list[int]:
+        """The prompt's ids. Control tokens come only from the template's own text, BOS included."""
+        inputs = _inputs(messages, tools, add_generation_prompt, options)
+        parts = self._tokenizer.split(self._render(inputs))
+        masked = {name: _plain(value, self._mask.hide) for name, value in inputs.items()}
+        if masked != inputs:
+            # A second rendering, in which the inputs can form no marker, shows which ones are the template's.
+            own = self._tokenizer.split(self._render(masked))
+            if own[1::2] != parts[1::2]:
+                parts = [self._mask.reveal(part) if isinstance(part, str) else part for part in own]
+        return self._tokenizer.encode_parts(parts)
+
+    def _render(self, inputs: Mapping[str, Any]) -> str:
+        name = "tool_use" if inputs["tools"] is not None and "tool_use" in self._sources else "default"
+        if name not in self._templates:
+            self._templates[name] = Template(self._sources[name])
+        return self._templates[name].render({**self._named, **inputs})
+
+
+def _inputs(messages: object, tools: object, add_generation_prompt: bool, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The template's variables, checked and copied."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list of at least one message, each with a role and content")
+    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+        raise InputError("tools must be a list of JSON schemas")
+    return {
+        "documents": None,
+        **{name: _plain(value) for name, value in options.items()},
+        "messages": [_message(number, _plain(message)) for number, message in enumerate(messages)],
+        "tools": _plain(tools),
+        "add_generation_prompt": bool(add_generation_prompt),
+    }
+
+
+def _message(number: int, message: object) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(role := message.get("role"), str) or not _ROLE.fullmatch(role):
+        raise InputError(f'message {number} must be a dict whose "role" is a word such as "user"')
+    if not isinstance(message.get("content"), str | list | dict | None):
+        raise InputError(f"the content of message {number} must be text or a list of parts")
+    # As in transformers: templates cope with a missing key but print a null, and read reasoning under two names.
+    kept = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in kept:
+            return {"thinking": kept[key], **kept, "reasoning_content": kept[key]}
+    return kept
+
+
+def _plain(value: object, edit: Callable[[str], str] = str.__str__, depth: int = 0) -> Any:
+    """A copy made of JSON's types alone, as any other object would hand the template its methods."""
+    if depth > MAX_NESTING:
+        raise InputError(f"the conversation is nested more than {MAX_NESTING} levels deep")
+    if isinstance(value, str):
+        return edit(value)
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, Mapping):
+        return {edit(str(key)): _plain(item, edit, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, edit, depth + 1) for item in value]
+    raise InputError(f"a conversation can hold only text, numbers, lists and dicts, not {type(value).__name__}")

@@ -1,0 +1,156 @@
+"""A Hugging Face tokenizer as GGUF metadata."""
+
+import base64
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from plait.errors import UnsupportedError
+from plait.text.decoding import BYTE_TOKEN
+from plait.text.from_folder import read_folder, read_object, steps
+from plait.text.metadata import END_KEYS, PREFIX, TEMPLATE_KEY, TOKEN_KEYS
+from plait.text.pretokenizers import SCHEMES
+from plait.text.vocabulary import END_MARKERS, SPACE, Kind, Spelling, Vocabulary
+
+# Random runs of these are cut differently by every two schemes in the table.
+_PROBE_PARTS = (
+    *("word", "Word", "WORD", "'s", "'LL", "é", "É", "e\u0301", "中文", "かな", "한글", "ไทย", "\u200c"),
+    *("1", "23", "4567", "½", " ", " ", " ", "    ", "\t", "\n", "\n", "\r\n", "\u00a0"),
+    *(".", ",", "!?", "/", "`", "$", "_", "(", "。", "…", "🙂"),
+)
+
+
+def gguf_metadata(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The tokenizer.* keys: strings, booleans, token ids, lists of strings and NumPy arrays."""
+    path = Path(folder) / "tokenizer.json"
+    vocabulary = read_folder(path.parent)
+    backend = vocabulary.backend()
+    pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+    kinds = _kinds(vocabulary, pieces)
+    tokens = [f"[PAD{token}]" if piece is None else piece for token, piece in enumerate(pieces)]
+    describe = {"BPE": _bpe, "WordPiece": _wordpiece, "Unigram": _unigram}.get(type(backend.model).__name__)
+    if describe is None:
+        raise UnsupportedError(f"GGUF cannot hold the {type(backend.model).__name__} model of {path}")
+    fields = {"tokens": tokens, "token_type": np.array(kinds, np.int32), **_special_tokens(vocabulary)}
+    fields |= describe(vocabulary, read_object(path)["model"], tokens, kinds)
+
+    metadata = {PREFIX + key: value for key, value in fields.items()}
+    for name, template in vocabulary.templates.items():
+        metadata[TEMPLATE_KEY if name == "default" else f"{TEMPLATE_KEY}.{name}"] = template
+    if others := sorted(vocabulary.templates.keys() - {"default"}):
+        metadata["tokenizer.chat_templates"] = others
+    return metadata
+
+
+def scheme_name(backend: Tokenizer, *, whole_words: bool) -> str:
+    """The name of the scheme that cuts text as this backend does, however its patterns are written."""
+    probe = "".join(random.Random(0).choices(_PROBE_PARTS, k=3000))
+    expected = backend.pre_tokenizer.pre_tokenize_str(probe) if backend.pre_tokenizer else None
+    # The sort is stable, so among equals the table's order decides.
+    ranked = sorted(SCHEMES.items(), key=lambda item: item[1].whole_words != whole_words)
+    tried = set()
+    for name, scheme in ranked:
+        if scheme.text == "bytes" and scheme.patterns not in tried:
+            tried.add(scheme.patterns)
+            if scheme.pre_tokenizer().pre_tokenize_str(probe) == expected:
+                return name
+    raise UnsupportedError("GGUF has no name for the way that this model's tokenizer.json cuts text into words")
+
+
+def _kinds(vocabulary: Vocabulary, pieces: list[str | None]) -> list[Kind]:
+    is_sentencepiece = vocabulary.spelling is Spelling.SENTENCEPIECE
+
+    def kind(token: int, piece: str | None) -> Kind:
+        if piece is None:
+            return Kind.UNUSED
+        if is_sentencepiece and token == vocabulary.named.get("unk_token"):
+            return Kind.UNKNOWN
+        if piece in vocabulary.markers:
+            return Kind.CONTROL
+        if is_sentencepiece and BYTE_TOKEN.fullmatch(piece):
+            return Kind.BYTE
+        # Gemma's added runs of SPACE never occur in text as such: its merges make them.
+        if token in vocabulary.literals and not (is_sentencepiece and SPACE in piece):
+            return Kind.USER_DEFINED
+        return Kind.NORMAL
+
+    return [kind(token, piece) for token, piece in enumerate(pieces)]
+
+
+def _special_tokens(vocabulary: Vocabulary) -> dict[str, Any]:
+    frame = vocabulary.frame
+    if len(frame.before) > 1 or len(frame.after) > 1:
+        raise UnsupportedError("GGUF cannot hold a tokenizer that adds several tokens before or after a text")
+    separator = frame.between[len(frame.after) :] if frame.after else ()
+    framing = {"bos_token": frame.before, "eos_token": frame.after, "sep_token": separator or frame.after}
+    named = {**vocabulary.named, **{role: tokens[0] for role, tokens in framing.items() if tokens}}
+    fields: dict[str, Any] = {key: named[role] for role, key in TOKEN_KEYS if role in named}
+    # There are two keys for further end tokens, so they go to those that a reader would not know by their text.
+    ends = sorted(vocabulary.end_tokens - {named.get("eos_token")})
+    fields.update(zip(END_KEYS, (token for token in ends if vocabulary.piece(token) not in END_MARKERS), strict=False))
+    return fields | {
+        "add_bos_token": bool(frame.before),
+        "add_eos_token": bool(frame.after),
+        "add_sep_token": bool(separator),
+    }
+
+
+def _normalizers(vocabulary: Vocabulary, *allowed: str) -> dict[str, dict[str, Any]]:
+    found = {step["type"]: step for step in steps(vocabulary.backend().normalizer)}
+    if others := found.keys() - set(allowed):
+        raise UnsupportedError(f"GGUF cannot hold this tokenizer's normalizer: {', '.join(sorted(others))}")
+    return found
+
+
+def _bpe(vocabulary: Vocabulary, model: dict[str, Any], tokens: list[str], kinds: list[Kind]) -> dict[str, Any]:
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    if vocabulary.spelling is Spelling.BYTE_LEVEL:
+        name = scheme_name(vocabulary.backend(), whole_words=bool(model.get("ignore_merges")))
+        nfc = {"normalizer.nfc": True} if _normalizers(vocabulary, "NFC") else {}
+        return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in pairs], **nfc}
+    if not model.get("byte_fallback"):
+        raise UnsupportedError("GGUF cannot hold a BPE tokenizer that is neither byte-level nor SentencePiece's")
+    _normalizers(vocabulary, "Prepend", "Replace")
+    # SentencePiece orders merges by the score of their result, so a piece scores by its first merge.
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(pairs)))}
+    scores = np.array([-ranks.get(token, len(pairs)) for token in tokens], np.float32)
+    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": vocabulary.space_prefix}
+
+
+def _wordpiece(vocabulary: Vocabulary, model: dict[str, Any], tokens: list[str], kinds: list[Kind]) -> dict[str, Any]:
+    normalizer = _normalizers(vocabulary, "BertNormalizer").get("BertNormalizer", {})
+    lowercase, strip_accents = bool(normalizer.get("lowercase")), normalizer.get("strip_accents")
+    return {
+        "model": "bert",
+        "pre": "default",
+        "tokens": [
+            text if kind is not Kind.NORMAL else text[2:] if text.startswith("##") and text != "##" else SPACE + text
+            for text, kind in zip(tokens, kinds, strict=True)
+        ],
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strip_accents is None else strip_accents,
+        # llama.cpp ends each text of a pair with EOS, and would add a separator to that.
+        "add_sep_token": False,
+    }
+
+
+def _unigram(vocabulary: Vocabulary, model: dict[str, Any], tokens: list[str], kinds: list[Kind]) -> dict[str, Any]:
+    found = _normalizers(vocabulary, "Precompiled", "Replace", "Strip")
+    cuts = {step["type"] for step in steps(vocabulary.backend().pre_tokenizer)}
+    scores = np.zeros(len(tokens), np.float32)
+    scores[: len(model["vocab"])] = [score for _, score in model["vocab"]]
+    fields = {
+        "model": "t5",
+        "pre": "default",
+        "scores": scores,
+        "add_space_prefix": vocabulary.space_prefix,
+        "remove_extra_whitespaces": "Replace" in found or "WhitespaceSplit" in cuts,
+    }
+    if "Precompiled" in found:
+        charsmap = base64.b64decode(found["Precompiled"]["precompiled_charsmap"])
+        fields["precompiled_charsmap"] = np.frombuffer(charsmap, np.uint8)
+    return fields
