@@ -119,7 +119,7 @@ def _integers(name: str, values: ArrayLike) -> NDArray[np.int32]:
 
 
 def _token_ids(tokens: ArrayLike) -> "array[int]":
-    if type(tokens) is list:
+    if isinstance(tokens, list):
         # Every generated token passes here, and this is ten times quicker than NumPy.
         try:
             return array("i", tokens)

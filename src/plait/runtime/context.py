@@ -6,15 +6,16 @@ import threading
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 from plait.backends.base import Backend, Storage
 from plait.batch import MAX_INT, Batch, Span
 from plait.errors import InputError, NoRoomError, PlaitError, UnsupportedError
+from plait.formats.files import Reader
 from plait.graph.state import PAGE
 from plait.memory.history import pages_for
 from plait.memory.ledger import Draft, Ledger
 from plait.models.description import Description
+from plait.models.trunk import Hidden
 from plait.quant.layouts import Layout
 from plait.runtime import saved
 from plait.runtime.capacity import capacity, kv_layout, row_bytes
@@ -23,8 +24,6 @@ from plait.runtime.execute import Program, Result
 from plait.runtime.place import place, rounds
 from plait.runtime.split import split
 from plait.runtime.steps import MicroBatch, assemble
-
-Hidden = Literal["none", "outputs", "all"]
 
 # Row numbers must stay well inside int32.
 MAX_SIZE = 2**30
@@ -90,7 +89,7 @@ class Context:
         with self._lock:
             program = self._program(hidden, layers, bool(logits))
             if self._rules.causal:
-                draft, micro_batches = self._plan(list(enumerate(spans)))
+                draft, micro_batches = self._plan(list(enumerate(spans)), self.micro_batch)
             else:
                 draft, micro_batches = None, self._plan_without_memory(spans)
             found = program.run(micro_batches)
@@ -152,18 +151,19 @@ class Context:
         that point leaves the sequence empty.
         """
         seq = self._sequence(seq)
-        with self._lock, saved.reading(_path(path), self._format()) as reader:
-            storage, ledger = self._open_storage(), self._ledger
+        with self._lock:
+            storage, ledger, form = self._open_storage(), self._ledger, self._format()
+            file = saved.SavedFile(Reader(_path(path)), form)
             draft = ledger.draft()
             draft.cut(seq, 0)
             room = min(self.size - draft.rows, (ledger.pages - draft.pool.held) * PAGE)
-            if reader.rows > room:
-                raise NoRoomError(f"no room in memory: {path} has {reader.rows} rows, and {room} are free")
-            if pages_for(reader.rows) > draft.pool.free:
-                reader.transfer(None, array("i"))
+            if file.rows > room:
+                raise NoRoomError(f"no room in memory: {path} has {file.rows} rows, and {room} are free")
+            if pages_for(file.rows) > draft.pool.free:
+                file.transfer(None, array("i"))
                 ledger.commit(draft)
                 draft = ledger.draft()
-            reader.transfer(storage, draft.extend((seq,), reader.rows, reader.marks)[0].pages)
+            file.transfer(storage, draft.extend((seq,), file.rows, file.marks)[0].pages)
             ledger.commit(draft)
 
     def close(self) -> None:
@@ -173,7 +173,7 @@ class Context:
             self._programs.clear()
             self._ledger = Ledger(0, 0)
 
-    def _plan(self, spans: Sequence[tuple[int, Span]]) -> tuple[Draft, list[MicroBatch]]:
+    def _plan(self, spans: Sequence[tuple[int, Span]], budget: int) -> tuple[Draft, list[MicroBatch]]:
         """Everything that can be refused happens here, before a row is computed."""
         ledger = self._ledger
         draft = ledger.draft()
@@ -186,19 +186,22 @@ class Context:
             why = ", less those that partly filled pages take" if rows <= free else ""
             raise NoRoomError(f"no room in memory: {counts}{why}") from None
         width = self._rules.input_width
-        return draft, [assemble(placed, pieces, width) for pieces in split(placed, self.micro_batch)]
+        return draft, [assemble(placed, pieces, width) for pieces in split(placed, budget)]
 
     def _plan_without_memory(self, spans: Sequence[Span]) -> list[MicroBatch]:
         # No round is committed, so each starts with every page free.
         runs = rounds(spans, min(self.micro_batch, self.size))
-        return [micro_batch for run in runs for micro_batch in self._plan(run)[1]]
+        return [micro_batch for run in runs for micro_batch in self._plan(run, MAX_SIZE)[1]]
 
     def _program(self, hidden: Hidden, taps: tuple[int, ...], logits: bool) -> Program:
-        # A graph holds only what its outputs need, and every layer must run to fill its memory.
-        key = ("outputs" if hidden == "none" and not logits else hidden, taps, logits)
+        key = (hidden, taps, logits)
         if key not in self._programs:
             storage = self._open_storage()
-            self._programs[key] = Program(self.description.graph(hidden=key[0], taps=taps, logits=logits), storage)
+            graph = self.description.graph(hidden=hidden, taps=taps, logits=logits)
+            if not graph.outputs.keys() & {"logits", "hidden"}:
+                # A graph holds only what its outputs need, and every layer must run to fill its memory.
+                graph = self.description.graph(hidden="outputs", taps=taps, logits=logits)
+            self._programs[key] = Program(graph, storage)
         return self._programs[key]
 
     def _tapped(self, taps: Iterable[int]) -> tuple[int, ...]:

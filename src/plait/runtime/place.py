@@ -38,7 +38,7 @@ def place(spans: Iterable[tuple[int, Span]], draft: Draft, rules: Rules) -> list
     writers: dict[int, int] = {}
     for number, span in spans:
         causal = rules.causal if span.causal is None else span.causal
-        groups = (span.seqs,) if len(span.seqs) == 1 else _by_history(number, span.seqs, draft)
+        groups = (span.seqs,) if len(span.seqs) == 1 else _groups(number, span.seqs, draft, can_fork=rules.causal)
         for seqs in groups:
             before = draft.histories.get(seqs[0], EMPTY)
             start = before.next_position
@@ -60,23 +60,23 @@ def place(spans: Iterable[tuple[int, Span]], draft: Draft, rules: Rules) -> list
     return placed
 
 
-def _by_history(number: int, seqs: Sequence[int], draft: Draft) -> tuple[tuple[int, ...], ...]:
+def _groups(number: int, seqs: Sequence[int], draft: Draft, can_fork: bool) -> tuple[tuple[int, ...], ...]:
     """Shared rows are computed once for each group of sequences whose earlier rows are in the same pages."""
     length = draft.histories.get(seqs[0], EMPTY).length
-    groups: dict[bytes, list[int]] = {}
+    groups: dict[bytes | int, list[int]] = {}
     for seq in seqs:
         history = draft.histories.get(seq, EMPTY)
         if history.length != length:
             lengths = f"sequence {seqs[0]} has {length} rows and sequence {seq} has {history.length}"
             raise BatchError(f"span {number}: sequences of different lengths cannot share rows; {lengths}")
-        groups.setdefault(history.pages.tobytes(), []).append(seq)
+        groups.setdefault(history.pages.tobytes() if can_fork else seq, []).append(seq)
     return tuple(tuple(group) for group in groups.values())
 
 
 def rounds(spans: Sequence[Span], budget: int) -> Iterator[list[tuple[int, Span]]]:
     """Numbered spans in runs of whole sequences, of at most `budget` rows where the sequences allow.
 
-    A model that keeps no memory needs pages for only one such run at a time.
+    These are an encoder's micro-batches. Its layers overwrite each other's pages, so no row outlives its step.
     """
     last = {seq: number for number, span in enumerate(spans) for seq in span.seqs}
     start = closed = reach = rows = 0

@@ -2,20 +2,18 @@
 
 import hashlib
 import json
-import os
-import secrets
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plait.backends.base import Storage
-from plait.errors import FileError
+from plait.formats.files import Reader, atomic_path
 from plait.graph.state import PAGE, Paged
 from plait.memory.history import NEXT, ROW, SPAN_START, TIME, History, Marks
 from plait.quant.layouts import Layout
@@ -66,7 +64,7 @@ def save(path: Path, form: Format, history: History, storage: Storage) -> None:
     head = _PREAMBLE.pack(MAGIC, VERSION, len(text)) + text
     head += hashlib.sha256(head).digest() + history.marks.astype("<i4").tobytes()
     digest = hashlib.sha256(head)
-    with _replacing(path) as file:
+    with atomic_path(path) as partial, partial.open("wb") as file:
         file.write(head)
         for state, pages, rows in form.chunks(history.length):
             # The rest of the last page may hold another sequence's rows.
@@ -76,72 +74,44 @@ def save(path: Path, form: Format, history: History, storage: Storage) -> None:
         file.write(digest.digest())
 
 
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes `path`'s place only once it is whole and on disk."""
-    partial = path.parent / f".plait-{secrets.token_hex(8)}.partial"
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as problem:
-        raise FileError(f"cannot write {path}: {problem.strerror or problem}") from None
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
+class SavedFile:
+    """A file whose header is sound and fits `form`."""
 
-
-@contextmanager
-def reading(path: Path, form: Format) -> Iterator["Reader"]:
-    try:
-        with open(path, "rb") as file:
-            yield Reader(file, path, form)
-    except OSError as problem:
-        raise FileError(f"cannot read {path}: {problem.strerror or problem}") from None
-
-
-class Reader:
-    """An open file whose header is sound and fits `form`."""
-
-    def __init__(self, file: BinaryIO, path: Path, form: Format) -> None:
-        self._file, self._path, self._form = file, path, form
-        self._digest = hashlib.sha256()
+    def __init__(self, file: Reader, form: Format) -> None:
+        self._file, self._form = file, form
+        self._offset, self._digest = 0, hashlib.sha256()
         self.rows, marks = self._check_header(self._read_header())
         self.marks = self._read_marks(marks)
-        self._body = file.tell(), self._digest.copy()
+        self._body = self._offset, self._digest.copy()
 
     def transfer(self, storage: Storage | None, pages: "array[int]") -> None:
         """Read the rows into `pages`, which are rubbish if this raises. With no storage, only check them."""
-        self._file.seek(self._body[0])
-        self._digest = self._body[1].copy()
+        self._offset, self._digest = self._body[0], self._body[1].copy()
         for state, chunk, rows in self._form.chunks(self.rows):
             width = row_bytes(state, self._form.kv_type)
             data = self._read(rows * width)
             if storage is not None:
                 padded = np.zeros((len(pages[chunk]) * PAGE, width), np.uint8)
-                padded[:rows] = np.frombuffer(data, np.uint8).reshape(rows, width)
+                padded[:rows] = data.reshape(rows, width)
                 storage.write(state, pages[chunk], padded)
         self._check_digest()
 
     def _read_header(self) -> dict[str, Any]:
-        if self._file.read(len(MAGIC)) != MAGIC:
-            raise FileError(f"{self._path} is not a saved plait sequence")
-        self._file.seek(0)
-        _, version, length = _PREAMBLE.unpack(self._read(_PREAMBLE.size))
+        if self._file.read(0, min(len(MAGIC), self._file.size)).tobytes() != MAGIC:
+            self._file.refuse("is not a saved plait sequence")
+        _, version, length = _PREAMBLE.unpack(self._read(_PREAMBLE.size).tobytes())
         if version != VERSION:
-            raise FileError(f"{self._path} has format version {version}, and this plait reads version {VERSION}")
+            self._file.refuse(f"has format version {version}, and this plait reads version {VERSION}")
         if length > _MAX_HEADER_BYTES:
-            raise self._damaged("its header is too long")
-        text = self._read(length)
+            self._damaged("its header is too long")
+        text = self._read(length).tobytes()
         self._check_digest()
         try:
             header = json.loads(text)
         except (ValueError, RecursionError):
             header = None
         if not isinstance(header, dict):
-            raise self._damaged("its header is not a JSON object")
+            self._damaged("its header is not a JSON object")
         return header
 
     def _check_header(self, header: dict[str, Any]) -> tuple[int, int]:
@@ -149,41 +119,42 @@ class Reader:
         form = self._form
         if header.get("model") != form.fingerprint:
             other = f"a {header.get('architecture')!r} with other weights or settings"
-            raise FileError(f"{self._path} was saved from another model: {other}")
+            self._file.refuse(f"was saved from another model: {other}")
         if (kv_type := header.get("kv_type")) != form.kv_type.name:
-            raise FileError(f"{self._path} was saved with kv_type {kv_type!r}, and this context has '{form.kv_type}'")
+            self._file.refuse(f"was saved with kv_type {kv_type!r}, and this context has '{form.kv_type}'")
         match header:
             case {"rows": int(rows), "sections": [{"bytes": int(mark_bytes)}, *_]} if rows >= 0 and mark_bytes >= 0:
                 marks = mark_bytes // _MARK_BYTES
             case _:
-                raise self._damaged("its header does not count its rows")
+                self._damaged("its header does not count its rows")
         sections = form.sections(rows, marks)
         if header["sections"] != sections:
-            raise self._damaged("its sections are not those of this model's layers")
-        wanted = self._file.tell() + sum(section["bytes"] for section in sections) + _DIGEST_BYTES
-        if (found := os.fstat(self._file.fileno()).st_size) != wanted:
-            raise self._damaged(f"it has {found} bytes, not {wanted}")
+            self._damaged("its sections are not those of this model's layers")
+        wanted = self._offset + sum(section["bytes"] for section in sections) + _DIGEST_BYTES
+        if self._file.size != wanted:
+            self._damaged(f"it has {self._file.size} bytes, not {wanted}")
         return rows, marks
 
     def _read_marks(self, count: int) -> Marks:
-        marks = np.frombuffer(self._read(count * _MARK_BYTES), "<i4").reshape(count, 4).astype(np.int32)
+        marks = self._read(count * _MARK_BYTES).view("<i4").reshape(count, 4).astype(np.int32)
         rows = marks[:, ROW]
         in_range = (marks >= 0).all() and (rows < self.rows).all() and (rows[1:] > rows[:-1]).all()
         if not (in_range and (marks[:, TIME] < marks[:, NEXT]).all() and (marks[:, SPAN_START] <= rows).all()):
-            raise self._damaged("its positions are impossible")
+            self._damaged("its positions are impossible")
         return marks
 
-    def _read(self, count: int) -> bytes:
-        data = self._file.read(count)
-        if len(data) < count:
-            raise self._damaged("it is cut short")
-        self._digest.update(data)
+    def _read(self, count: int) -> NDArray[np.uint8]:
+        if self._offset + count > self._file.size:
+            self._damaged("it is cut short")
+        data = self._file.read(self._offset, count)
+        self._offset += count
+        self._digest.update(data.data)
         return data
 
     def _check_digest(self) -> None:
         expected = self._digest.digest()
-        if self._read(_DIGEST_BYTES) != expected:
-            raise self._damaged("its checksum is wrong")
+        if self._read(_DIGEST_BYTES).tobytes() != expected:
+            self._damaged("its checksum is wrong")
 
-    def _damaged(self, problem: str) -> FileError:
-        return FileError(f"{self._path} is damaged: {problem}")
+    def _damaged(self, problem: str) -> NoReturn:
+        self._file.refuse(f"is damaged: {problem}")

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from plait.batch import Batch
+from plait.memory.prefix import PrefixIndex, row_keys, token_keys
+
+IMAGE = np.arange(12.0).reshape(3, 4)
+
+
+def keys(*spans, adapter=b""):
+    batch = Batch()
+    for span in spans:
+        batch.add(**span)
+    return row_keys(batch.spans, adapter)
+
+
+def matched(stored, wanted, limit=None):
+    index = PrefixIndex()
+    index.add(5, stored)
+    match = index.match(wanted, limit)
+    return match.rows if match else 0
+
+
+# Each part is a causal token, or a bidirectional span of them. 256 and 1 sort differently as bytes and as numbers.
+ids = st.sampled_from([0, 1, 256])
+prompts = st.lists(ids | ids | st.lists(ids, min_size=1, max_size=3), max_size=6)
+
+
+def keys_of(prompt):
+    return keys(
+        *({"tokens": [part]} if isinstance(part, int) else {"tokens": part, "causal": False} for part in prompt)
+    )
+
+
+def shared_rows(one, other, limit):
+    rows = 0
+    for part, same in zip(one, other, strict=False):
+        if part != same or rows + np.size(part) > limit:
+            break
+        rows += np.size(part)
+    return rows
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(st.tuples(st.integers(0, 5), st.none() | prompts), max_size=12), prompts, st.integers(0, 12))
+def test_the_match_is_the_longest_that_a_full_search_finds(changes, wanted, limit):
+    index, stored = PrefixIndex(), {}
+    for seq, prompt in changes:
+        stored.pop(seq, None)
+        if prompt is None:
+            index.discard(seq)
+        else:
+            stored[seq] = prompt
+            index.add(seq, keys_of(prompt))
+    assert list(index) == list(stored)
+    for prompt in (wanted, *(known + wanted for known in stored.values())):
+        best = max((shared_rows(prompt, known, limit) for known in stored.values()), default=0)
+        match = index.match(keys_of(prompt), limit)
+        assert (match.rows if match else 0) == best
+        assert match is None or shared_rows(prompt, stored[match.seq], limit) == best
+
+
+@pytest.mark.parametrize(
+    ("changed", "rows"),
+    [
+        ({}, 6),
+        ({"embeddings": IMAGE + np.array([[0], [0], [1e-3]])}, 4),
+        ({"tags": [0, 1, 0]}, 3),
+        ({"positions": [2, 3, 9]}, 4),
+        ({"causal": False}, 2),
+    ],
+)
+def test_the_key_covers_all_that_changes_a_row(changed, rows):
+    image = {"embeddings": IMAGE.copy(), "positions": [2, 3, 4]}
+    stored = keys({"tokens": [1, 2]}, image, {"tokens": [3]})
+    assert matched(stored, keys({"tokens": [1]}, {"tokens": [2]}, image | changed, {"tokens": [3]})) == rows
+
+
+def test_the_key_covers_token_tags_and_span_bounds():
+    assert matched(keys({"tokens": [1, 2], "tags": [0, 1]}), token_keys([1, 2])) == 1
+    halves = [{"tokens": [1, 2], "causal": False}, {"tokens": [3, 4], "causal": False}]
+    assert matched(keys(*halves), keys({"tokens": [1, 2, 3, 4], "causal": False})) == 0
+
+
+@pytest.mark.parametrize("span", [{"tokens": [1, 2, 3]}, {"embeddings": IMAGE}, {"embeddings": IMAGE, "causal": False}])
+def test_the_key_covers_adapters(span):
+    stored = keys(span, adapter=b"one")
+    assert [matched(stored, keys(span, adapter=adapter)) for adapter in (b"one", b"two", b"")] == [3, 0, 0]
+
+
+def test_touching_defers_eviction():
+    index = PrefixIndex()
+    for seq in range(3):
+        index.add(seq, token_keys([seq] * 4))
+    index.touch(0)
+    assert (list(index), len(index), index.length(0), 2 in index) == ([1, 2, 0], 3, 4, True)

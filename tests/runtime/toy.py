@@ -1,0 +1,122 @@
+"""A two-layer model whose arithmetic is hashing, so that any misplaced row, position, tag or mask changes a result.
+
+`ToyBackend` runs it through pages, as `Step` specifies. `recompute` runs it on a plain list of rows.
+"""
+
+import hashlib
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.graph.state import PAGE, Paged
+from plait.runtime.context import Context
+
+VOCAB, WIDTH, TAGS = 50, 3, 2
+# Eight bytes a row in F16.
+STATES = (Paged(0, 1, 2, 2), Paged(1, 1, 2, 2))
+PAGE_BYTES = 2 * 8 * PAGE
+
+
+class Row(NamedTuple):
+    content: object  # a token, or a tuple of floats
+    position: tuple
+    tag: int
+    end: int  # it sees the rows before this one
+
+
+def mix(*parts):
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def attend(cells, index):
+    return mix(cells.tobytes(), index)
+
+
+def as_floats(values):
+    return np.array([[value & 0xFFFFFF, value >> 40] for value in values], np.float32).reshape(-1, 2)
+
+
+def recompute(rows):
+    """Every row's hidden state. Logits are their negatives."""
+    cells = np.array([mix(row.content, row.position, row.tag) for row in rows], np.uint64)
+    cells = np.array([attend(cells[: row.end], i) for i, row in enumerate(rows)], np.uint64)
+    return as_floats(attend(cells[: row.end], i) for i, row in enumerate(rows))
+
+
+def describe(**changes):
+    def graph(hidden, taps, logits):
+        cropped = {f"tap.{layer}": False for layer in taps}
+        cropped |= {"logits": True} if logits else {}
+        cropped |= {} if hidden == "none" else {"hidden": hidden == "outputs"}
+        return SimpleNamespace(outputs={name: SimpleNamespace(cropped=crop) for name, crop in cropped.items()})
+
+    settings = {"architecture": "toy", "fingerprint": "toy-1", "vocab_size": VOCAB, "input_width": WIDTH, "layers": 2}
+    settings |= {"context_length": 256, "max_position": None, "tag_count": TAGS, "multi_axis": False, "causal": True}
+    return SimpleNamespace(**settings | {"states": STATES, "graph": graph} | changes)
+
+
+class ToyBackend:
+    """A backend and its one storage."""
+
+    def __init__(self, free=1 << 30):
+        self.free = free
+        self.steps, self.results, self.copies, self.plans = [], [], 0, 0
+        self.before_step = lambda: None
+
+    def free_bytes(self):
+        return self.free
+
+    def storage(self, states, pages, kv_type):
+        self.cells = np.full((len(states), pages, PAGE), 0xDEAD, np.uint64)
+        return self
+
+    def copy(self, source, target):
+        self.copies += 1
+        self.cells[:, target] = self.cells[:, source]
+
+    def read(self, state, pages):
+        return self.cells[state.layer, list(pages)].reshape(-1, 1).view(np.uint8)
+
+    def write(self, state, pages, rows):
+        self.cells[state.layer, list(pages)] = rows.view(np.uint64).reshape(len(pages), PAGE)
+
+    def plan(self, graph):
+        assert graph.outputs.keys() & {"logits", "hidden"}, "this graph leaves layers out"
+        self.plans += 1
+        return SimpleNamespace(run=lambda step: self._run(graph, step))
+
+    def _run(self, graph, step):
+        self.before_step()
+        self.steps.append(step)
+        for name in ("tokens", "positions", "tags", "indices", "ends", "runs", "pages", "outputs"):
+            assert getattr(step, name).dtype == np.int32 and getattr(step, name).flags.c_contiguous
+        assert (np.diff(step.outputs) > 0).all()
+        assert step.runs[:, 0].tolist() == [0, *np.cumsum(step.runs[:-1, 1])]
+        tables = []
+        for first, count, table in step.runs.tolist():
+            assert (np.diff(step.indices[first : first + count]) == 1).all()
+            assert (np.diff(step.ends[first : first + count]) >= 0).all()
+            tables += [step.pages[table:]] * count
+        contents = [
+            token if token >= 0 else tuple(step.embeddings[-1 - token].tolist()) for token in step.tokens.tolist()
+        ]
+        values = list(map(mix, contents, map(tuple, step.positions.tolist()), step.tags.tolist()))
+        places = list(zip(tables, step.indices.tolist(), step.ends.tolist(), strict=True))
+        for layer in self.cells:
+            for (table, index, _), value in zip(places, values, strict=True):
+                layer[table[index // PAGE], index % PAGE] = value
+            values = [attend(layer[table[: -(-end // PAGE)]].ravel()[:end], index) for table, index, end in places]
+        hidden = as_floats(values)
+        results = {
+            name: (-1 if name == "logits" else 1) * (hidden[step.outputs] if node.cropped else hidden)
+            for name, node in graph.outputs.items()
+        }
+        self.results.append(results)
+        return results
+
+
+def toy(model=None, free=1 << 30, **settings):
+    """A context, and its backend."""
+    backend = ToyBackend(free)
+    return Context(describe(**model or {}), backend, **settings), backend
