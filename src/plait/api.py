@@ -1,0 +1,311 @@
+"""`load` and `Model`: what a Python user sees."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
+from weakref import WeakSet
+
+from plait.backends.base import Backend
+from plait.convert import quantizer
+from plait.engine.embedding import Embedder, Floats, Pooling, normalized
+from plait.engine.engine import Engine, longest_sequence
+from plait.engine.options import SamplingOptions, whole
+from plait.engine.progress import progress_bar
+from plait.engine.prompt import Prompt, PromptLike, prompt_parts
+from plait.engine.request import Request
+from plait.engine.results import Reply
+from plait.engine.waiting import Stream, complete
+from plait.errors import FileError, InputError, PlaitError, UnsupportedError
+from plait.formats import Checkpoint, open_checkpoint
+from plait.models import Description, describe
+from plait.runtime.capacity import kv_layout
+from plait.runtime.context import Context
+from plait.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from plait.text.chat import ChatTemplate
+
+Messages = Sequence[Mapping[str, Any]]
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_SEQUENCES = 4096
+# Finished sequences that the prefix cache has ids for, even while `max_sequences` others run.
+CACHED_SEQUENCES = 64
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The arguments of `load` that outlive it."""
+
+    context_size: int | None
+    micro_batch: int
+    kv_type: str
+    max_sequences: int
+    chat_template: str | None
+    quiet: bool
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    quant: str | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    kv_type: str = "F16",
+    context_size: int | None = None,
+    micro_batch: int = 512,
+    max_sequences: int = 64,
+    chat_template: str | None = None,
+    quiet: bool = False,
+) -> "Model":
+    """Load a GGUF file, a Hugging Face folder, or a hub name such as `org/repo` or `org/repo:Q4_K_M`.
+
+    Args:
+        quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
+        threads: By default, one for each core that the process may use.
+        kv_type: How keys and values are rounded: "F16" or "Q8_0".
+        context_size: The most rows in memory, over all requests. By default, the model's trained length.
+        micro_batch: The most prompt rows computed at once.
+        max_sequences: The most answers generated at once; others wait.
+        chat_template: Jinja source to use instead of the model's own.
+        quiet: Print no notices or progress bars on stderr.
+    """
+    kv_layout(kv_type, ())
+    if not isinstance(chat_template, str | None):
+        raise InputError(f"chat_template must be a template's text, not {type(chat_template).__name__}")
+    setup = Setup(
+        None if context_size is None else whole("context_size", context_size, 1),
+        whole("micro_batch", micro_batch, 1),
+        kv_type,
+        whole("max_sequences", max_sequences, 1, MAX_SEQUENCES),
+        chat_template,
+        quiet,
+    )
+    recode = None if quant is None else quantizer(quant)
+    backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else _notify)
+    checkpoint = open_checkpoint(source)
+    description = describe(checkpoint, recode=recode)
+    with ThreadPoolExecutor(1, "plait-tokenizer") as pool:
+        tokenizer = pool.submit(read_tokenizer, checkpoint)
+        backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
+    return Model(checkpoint.name, description, backend, tokenizer, setup)
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.kind == "hf":
+        return Tokenizer.from_folder(checkpoint.path)
+    return Tokenizer.from_gguf(checkpoint.metadata, str(checkpoint.path))
+
+
+def _backend(device: str, threads: int | None, notify: Callable[[str], None] | None) -> Backend:
+    if str(device).lower() != "cpu":
+        raise UnsupportedError(f'device {device!r} is not supported; the only device is "cpu"')
+    from plait.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(threads, notify=notify)
+
+
+def _notify(line: str) -> None:
+    print(f"plait: {line}", file=sys.stderr, flush=True)
+
+
+class Model:
+    """A loaded model; `load` makes one. Any number of threads may call it, and their requests are batched together.
+
+    `options` are those of `SamplingOptions`; see docs/sampling.md.
+    """
+
+    def __init__(
+        self, name: str, description: Description, backend: Backend, tokenizer: Future[Tokenizer], setup: Setup
+    ) -> None:
+        self.name = name
+        self.description = description
+        self.backend = backend
+        try:
+            self.defaults = SamplingOptions().updated(description.sampling)
+        except PlaitError as error:
+            raise FileError(f"{name} has a default that cannot be used: {error}") from None
+        self._tokenizer = tokenizer
+        self._setup = setup
+        self._contexts: WeakSet[Context] = WeakSet()
+        self._lock = threading.Lock()  # keeps a new context from slipping past `close`
+        self._closed = False
+        self._context = self.context(sequences=setup.max_sequences + CACHED_SEQUENCES)
+        self.context_size = longest_sequence(self._context)
+        self.engine = Engine(self._context, setup.max_sequences)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """A tokenizer that cannot be read raises here, not in `load`, as `context` works without one."""
+        return self._tokenizer.result()
+
+    @cached_property
+    def template(self) -> "ChatTemplate":
+        from plait.text.chat import ChatTemplate
+
+        return ChatTemplate(self.tokenizer, self._setup.chat_template)
+
+    def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds the model's BOS or the like; `parse_special` reads control markers as their tokens."""
+        return self.tokenizer.encode(text, add_special=add_special, parse_special=parse_special)
+
+    def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The reverse of `tokenize`. `special=False` leaves control markers out."""
+        tokenizer, last = self.tokenizer, max(self.description.vocab_size, self.tokenizer.size) - 1
+        checked = _each("ids", ids, lambda token: whole("a token", token, 0, last))
+        return tokenizer.decode([token for token in checked if token < tokenizer.size], special=special)
+
+    @overload
+    def generate(self, prompt: PromptLike, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
+    @overload
+    def generate(self, prompt: PromptLike, *, stream: Literal[True], **options: Any) -> Stream: ...
+    def generate(self, prompt: PromptLike, *, stream: bool = False, **options: Any) -> Reply | Stream:
+        """Continue text, token ids, or a list mixing those with arrays of embedding rows, [rows, input width]."""
+        return self._run(self.request(prompt, self.defaults.updated(options)), stream)
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
+    def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Reply | Stream:
+        """Write the assistant's next message. The options `tools` and `chat_template_kwargs` go to the template."""
+        return self._run(self._chat_requests(**options)(messages), stream)
+
+    def generate_many(self, prompts: Iterable[PromptLike], **options: Any) -> list[Reply]:
+        """`generate` for each prompt, batched, in order. All are checked before any is run."""
+        sampling = self.defaults.updated(options)
+        return self._run_many(_each("prompts", prompts, lambda prompt: self.request(prompt, sampling)))
+
+    def chat_many(self, conversations: Iterable[Messages], **options: Any) -> list[Reply]:
+        """`chat` for each conversation, batched, in order. All are checked before any is run."""
+        return self._run_many(_each("conversations", conversations, self._chat_requests(**options)))
+
+    def request(self, prompt: PromptLike, options: SamplingOptions, *, continuing: bool = True) -> Request:
+        """A checked request, for callers that hand it to `engine` themselves."""
+        description = self.description
+        if not description.generates:
+            raise UnsupportedError(f"{self.name} cannot generate text: it is a model for embedding or reranking")
+        rows = Prompt(prompt_parts(prompt, self.tokenizer), description.vocab_size, description.input_width)
+        request = Request(rows, options, self.tokenizer, continuing=continuing)
+        self.engine.check(request)
+        return request
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """float32 [texts, width]. `pooling` and `normalize` default to the model's own, else "last" and True."""
+        own = self.description.pooling
+        if pooling is None and own == "rank":
+            raise UnsupportedError(f"{self.name} is a reranker: rerank with it, or name a pooling to embed anyway")
+        chosen: Any = ("last" if own == "none" else own) if pooling is None else pooling
+        if chosen not in get_args(Pooling):
+            raise InputError(f'pooling must be "mean", "cls" or "last", not {pooling!r}')
+        embedder = self._embedder
+        items = _each("texts", [texts] if isinstance(texts, str) else texts, lambda text: embedder.text(text, truncate))
+        with progress_bar("Embedding", len(items), shown=not self._setup.quiet, delay=1) as advance:
+            vectors = embedder.embed(items, chosen, advance)
+        return normalized(vectors) if (self.description.normalize if normalize is None else normalize) else vectors
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Floats:
+        """Each document's raw score for the query, in the order given. Higher is more relevant."""
+        if self.description.pooling != "rank":
+            raise UnsupportedError(f"{self.name} is not a reranker: it has no classification head")
+        embedder = self._embedder
+        items = _each("documents", documents, lambda document: embedder.pair(query, document, truncate))
+        with progress_bar("Reranking", len(items), shown=not self._setup.quiet, delay=1) as advance:
+            return embedder.score(items, advance)
+
+    def context(
+        self,
+        size: int | None = None,
+        micro_batch: int | None = None,
+        kv_type: str | None = None,
+        sequences: int = 256,
+    ) -> Context:
+        """Memory of your own, to `decode` batches in. `size` counts rows over all sequences. Defaults are `load`'s."""
+        setup = self._setup
+        with self._lock:
+            if self._closed:
+                raise PlaitError("the model is closed")
+            context = Context(
+                self.description,
+                self.backend,
+                size=setup.context_size if size is None else size,
+                micro_batch=setup.micro_batch if micro_batch is None else micro_batch,
+                kv_type=setup.kv_type if kv_type is None else kv_type,
+                sequences=sequences,
+                notify=None if setup.quiet else _notify,
+            )
+            self._contexts.add(context)
+        return context
+
+    def close(self) -> None:
+        """Fail the requests that are still running, and free the weights and every context's memory."""
+        with self._lock:
+            self._closed = True
+        self.engine.close()
+        for context in list(self._contexts):
+            context.close()
+        self.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name} ({self.description.architecture}), context {self.context_size}>"
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        # Embedding with a model that also generates must not disturb the engine's sequences.
+        context = self.context(self._context.size) if self.description.generates else self._context
+        limit = min(longest_sequence(context), self._setup.context_size or self.description.max_length)
+        return Embedder(context, self.tokenizer, limit)
+
+    def _chat_requests(
+        self, tools: Messages | None = None, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> Callable[[Messages], Request]:
+        sampling = self.defaults.updated(options)
+        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+            raise InputError("chat_template_kwargs must be a dict of the template's variables")
+        if taken := variables.keys() & {"self", "messages", "tools"}:
+            raise InputError(f"chat_template_kwargs cannot set {min(taken)!r}")
+
+        def request(messages: Messages) -> Request:
+            return self.request(self.template.encode(messages, tools=tools, **variables), sampling, continuing=False)
+
+        return request
+
+    def _run(self, request: Request, stream: bool) -> Reply | Stream:
+        return Stream(self.engine, request) if stream else complete(self.engine, [request], 1, lambda count: None)[0]
+
+    def _run_many(self, requests: Sequence[Request]) -> list[Reply]:
+        with progress_bar("Generating", len(requests), shown=not self._setup.quiet) as advance:
+            return complete(self.engine, requests, self._setup.max_sequences, advance)
+
+
+def _each(name: str, values: Iterable[T], make: Callable[[T], R]) -> list[R]:
+    """`make` of each value. An error says which one it is about."""
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"{name} must be a list, not {type(values).__name__}")
+    made = []
+    for index, value in enumerate(values):
+        try:
+            made.append(make(value))
+        except InputError as error:
+            raise type(error)(f"{name}[{index}]: {error}") from None
+    return made

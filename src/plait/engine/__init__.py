@@ -1,0 +1,1 @@
+"""Many requests over one context: scheduling, the step loop, sampling and embedding."""

@@ -1,0 +1,209 @@
+"""The step loop: runs the requests of any number of threads together, on one context."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from plait.batch import Batch
+from plait.engine.request import Answer, Request
+from plait.engine.results import Piece
+from plait.engine.scheduler import Chunk, Scheduler
+from plait.errors import ContextLengthError, InputError, PlaitError
+from plait.runtime.context import Context
+
+
+@dataclass
+class Counters:
+    """Totals since the engine was made, and how many sequences it has now."""
+
+    requests: int = 0
+    steps: int = 0
+    rows: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    pauses: int = 0
+    running: int = 0
+    waiting: int = 0
+
+
+class Engine:
+    """Steps run on a thread that lives only while there is work.
+
+    So Ctrl-C never lands inside a step that others share, and an idle engine costs nothing and can be collected.
+    """
+
+    def __init__(self, context: Context, max_sequences: int) -> None:
+        self._context = context
+        self._limit = longest_sequence(context)
+        self._vocab_size = context.description.vocab_size
+        self._scheduler: Scheduler[Answer] = Scheduler(context, max_sequences)
+        self._answers: dict[Request, list[Answer]] = {}  # the unfinished ones
+        self._counters = Counters()
+        self._inbox: deque[tuple[Callable[[Engine, Request], None], Request]] = deque()
+        self._handover = threading.Lock()  # guards the next two
+        self._awake = False
+        self._closed = False
+        self._working = threading.RLock()
+        # The interpreter must not be torn down under a running step.
+        weakref.finalize(self, _close_if_alive, weakref.ref(self))
+
+    @property
+    def counters(self) -> Counters:
+        scheduler = self._scheduler
+        return replace(
+            self._counters, pauses=scheduler.pauses, running=len(scheduler.running), waiting=len(scheduler.waiting)
+        )
+
+    def check(self, request: Request) -> None:
+        """Raise if the request could never be served."""
+        rows, limit, vocab_size = len(request.prompt), self._limit, self._vocab_size
+        if rows > limit:
+            raise ContextLengthError(f"the prompt has {rows} tokens, but the context holds {limit}")
+        if (token := max(request.options.logit_bias, default=0)) >= vocab_size:
+            raise InputError(f"logit_bias names token {token}; the vocabulary has ids 0 to {vocab_size - 1}")
+
+    def submit(self, *requests: Request) -> None:
+        """Queue requests and return at once."""
+        for request in requests:
+            self.check(request)
+            request.submitted_at = perf_counter()
+        with self._handover:
+            if self._closed:
+                raise PlaitError("the model is closed")
+            self._inbox.extend([(Engine._open, request) for request in requests])
+            if not self._awake:
+                threading.Thread(target=self._work, name="plait-engine", daemon=True).start()
+                self._awake = True
+
+    def cancel(self, request: Request) -> None:
+        """End a request before the next step. This takes no lock, so a finalizer may call it."""
+        if not request.done:
+            self._inbox.append((Engine._cancel, request))
+
+    def close(self) -> None:
+        """Wait for the current step, fail what is unfinished and free the memory."""
+        with self._handover:
+            self._closed = True
+        with self._working:
+            self._context.close()
+
+    def _work(self) -> None:
+        with self._working:
+            while self._has_work():
+                try:
+                    while self._inbox:
+                        action, request = self._inbox.popleft()
+                        action(self, request)
+                    if self._closed:
+                        raise PlaitError("the model is closed")
+                    if self._answers:
+                        self._step(self._scheduler.plan())
+                # Nobody may be left waiting, whatever went wrong.
+                except BaseException as error:
+                    for request in list(self._answers):
+                        self._conclude(request, error)
+
+    def _has_work(self) -> bool:
+        if self._answers:
+            return True
+        with self._handover:
+            self._awake = bool(self._inbox)
+            return self._awake
+
+    def _open(self, request: Request) -> None:
+        self._counters.requests += 1
+        self._answers[request] = answers = []
+        for index in range(request.options.n):
+            answers.append(Answer(request, index, self._limit, self._vocab_size))
+            self._scheduler.add(answers[-1])
+
+    def _cancel(self, request: Request) -> None:
+        for answer in list(self._answers.get(request, ())):
+            self._deliver(answer, answer.end("cancelled"))
+
+    def _step(self, chunks: Sequence[Chunk[Answer]]) -> None:
+        batch = Batch()
+        for answer, rows in chunks:
+            answer.add_rows(batch, rows)
+            if answer.request.started_at is None:
+                self._note_start(answer)
+        try:
+            logits = self._context.decode(batch).logits
+        except Exception as error:
+            self._isolate(chunks, error)
+            return
+        assert logits is not None
+        self._counters.steps += 1
+        for answer, rows in chunks:
+            answer.stored += rows
+            self._counters.rows += rows
+        pieces = []
+        for answer, row in zip([answer for answer, _ in chunks if not answer.pending], logits, strict=True):
+            try:
+                pieces.append((answer, answer.extend(row)))
+            except Exception as error:
+                self._conclude(answer.request, error)
+        self._counters.output_tokens += len(pieces)
+        # Last of all, so that the threads this wakes get the GIL while the next step runs without it.
+        for answer, piece in pieces:
+            self._deliver(answer, piece)
+
+    def _note_start(self, answer: Answer) -> None:
+        answer.request.started_at = perf_counter()
+        answer.request.cached_tokens = answer.stored
+        self._counters.prompt_tokens += len(answer.prompt)
+        self._counters.cached_tokens += answer.stored
+
+    def _isolate(self, chunks: Sequence[Chunk[Answer]], error: Exception) -> None:
+        """A failed step changes nothing, so its parts can be tried alone to find who is to blame."""
+        if len(chunks) == 1:
+            self._conclude(chunks[0].task.request, error)
+            return
+        for chunk in chunks:
+            if not chunk.task.request.done:
+                self._step([chunk])
+
+    def _deliver(self, answer: Answer, piece: Piece) -> None:
+        request = answer.request
+        if request.done:
+            return
+        request.pieces.append(piece)
+        if request.on_piece is not None:
+            try:
+                request.on_piece(piece)
+            except Exception as error:
+                self._conclude(request, error)
+                return
+        if piece.finish_reason:
+            self._scheduler.remove(answer)
+            self._answers[request].remove(answer)
+            if not self._answers[request]:
+                self._conclude(request)
+
+    def _conclude(self, request: Request, error: BaseException | None = None) -> None:
+        if request.done:
+            return
+        request.error, request.done = error, True
+        try:
+            for answer in self._answers.pop(request):
+                self._scheduler.remove(answer)
+        finally:
+            # The callback was the only way to reach the caller, so its failure has nowhere to go.
+            with suppress(Exception):
+                if request.on_done is not None:
+                    request.on_done(request)
+
+
+def longest_sequence(context: Context) -> int:
+    """A model with learned positions cannot use a larger context for one sequence."""
+    return min(context.size, context.description.max_position or context.size)
+
+
+def _close_if_alive(reference: "weakref.ref[Engine]") -> None:
+    if (engine := reference()) is not None:
+        engine.close()

@@ -1,0 +1,122 @@
+"""The options of a request, each with its default and its check."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from reprlib import repr as short
+from typing import Any
+
+from plait.errors import InputError, UnsupportedError
+
+MAX_CHOICES = 128
+MAX_STRINGS = 256
+MAX_STRING_LENGTH = 1024
+# Far past any useful setting, and small enough that no sum or product of settings overflows a float32 logit.
+LARGE = 1e6
+
+# Takes the name and what the caller gave, and returns the value to keep.
+Check = Callable[[str, Any], Any]
+
+
+def whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
+    """`value` as an int, if it is one from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
+        raise InputError(f"{name} must be a whole number of at least {low}, not {short(value)}")
+    if int(value) > high:
+        raise InputError(f"{name} must be at most {high}, not {short(value)}")
+    return int(value)
+
+
+def _whole(low: int, high: int = 2**63 - 1) -> Check:
+    return lambda name, value: whole(name, value, low, high)
+
+
+def _number(low: float, high: float = LARGE) -> Check:
+    def check(name: str, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+            raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {short(value)}")
+        return float(value)
+
+    return check
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {short(value)}")
+    return value
+
+
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, Sequence) or not all(isinstance(item, str) and item for item in items):
+        raise InputError(f"{name} must be a non-empty string or a list of them, not {short(value)}")
+    if len(items) > MAX_STRINGS or any(len(item) > MAX_STRING_LENGTH for item in items):
+        raise InputError(f"{name} takes at most {MAX_STRINGS} strings of {MAX_STRING_LENGTH} characters")
+    if any("\ud800" <= character <= "\udfff" for item in items for character in item):
+        raise InputError(f"{name} holds text that is not valid Unicode")
+    return tuple(items)
+
+
+def _mirostat(name: str, value: object) -> int:
+    version = whole(name, value, 0, 2)
+    if version == 1:
+        raise UnsupportedError("mirostat 1 is not supported; use mirostat=2")
+    return version
+
+
+def _biases(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{name} must map token ids to numbers, not {short(value)}")
+
+    def check(label: str, bias: object) -> Any:
+        return bias if isinstance(bias, Real) and bias == -math.inf else _number(-LARGE)(label, bias)
+
+    return {whole(f"a token id in {name}", token, 0): check(f"{name}[{token}]", bias) for token, bias in value.items()}
+
+
+def _checked(check: Check) -> dict[str, Check]:
+    return {"check": check}
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """See docs/sampling.md. The defaults are llama.cpp's. `updated` is the way to a checked instance."""
+
+    max_tokens: int | None = field(default=None, metadata=_checked(_whole(0)))
+    n: int = field(default=1, metadata=_checked(_whole(1, MAX_CHOICES)))
+    seed: int | None = field(default=None, metadata=_checked(_whole(0, 2**64 - 1)))
+    stop: tuple[str, ...] = field(default=(), metadata=_checked(_strings))
+    ignore_eos: bool = field(default=False, metadata=_checked(_flag))
+    logprobs: int | None = field(default=None, metadata=_checked(_whole(0)))
+    logit_bias: Mapping[int, float] = field(default_factory=dict, metadata=_checked(_biases))
+
+    temperature: float = field(default=0.8, metadata=_checked(_number(0)))
+    top_k: int = field(default=40, metadata=_checked(_whole(-1)))
+    top_p: float = field(default=0.95, metadata=_checked(_number(0, 1)))
+    min_p: float = field(default=0.05, metadata=_checked(_number(0, 1)))
+    typical_p: float = field(default=1.0, metadata=_checked(_number(0, 1)))
+    top_n_sigma: float = field(default=0.0, metadata=_checked(_number(-1)))
+    xtc_probability: float = field(default=0.0, metadata=_checked(_number(0, 1)))
+    xtc_threshold: float = field(default=0.1, metadata=_checked(_number(0, 1)))
+    mirostat: int = field(default=0, metadata=_checked(_mirostat))
+    mirostat_tau: float = field(default=5.0, metadata=_checked(_number(0)))
+    mirostat_eta: float = field(default=0.1, metadata=_checked(_number(0)))
+
+    repeat_penalty: float = field(default=1.0, metadata=_checked(_number(1 / LARGE)))
+    presence_penalty: float = field(default=0.0, metadata=_checked(_number(-LARGE)))
+    frequency_penalty: float = field(default=0.0, metadata=_checked(_number(-LARGE)))
+    repeat_last_n: int = field(default=64, metadata=_checked(_whole(-1)))
+    dry_multiplier: float = field(default=0.0, metadata=_checked(_number(0)))
+    dry_base: float = field(default=1.75, metadata=_checked(_number(1, 1000)))
+    dry_allowed_length: int = field(default=2, metadata=_checked(_whole(1, 1024)))
+    dry_penalty_last_n: int = field(default=64, metadata=_checked(_whole(-1)))
+    dry_sequence_breakers: tuple[str, ...] = field(default=("\n", ":", '"', "*"), metadata=_checked(_strings))
+
+    def updated(self, given: Mapping[str, object]) -> "SamplingOptions":
+        """These options with the given ones checked and put in their place. None leaves an option as it is."""
+        checks = {option.name: option.metadata["check"] for option in fields(self)}
+        for name in given:
+            if name not in checks:
+                raise InputError(f"unknown option {name!r}; the options are {', '.join(checks)}")
+        return replace(self, **{name: checks[name](name, value) for name, value in given.items() if value is not None})

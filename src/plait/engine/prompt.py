@@ -1,0 +1,93 @@
+"""A prompt as checked rows: runs of token ids and of embeddings."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from numbers import Integral
+from reprlib import repr as short
+from typing import Any
+
+import numpy as np
+
+from plait.batch import Batch, Span
+from plait.errors import BatchError, InputError
+from plait.memory.prefix import row_keys
+from plait.text.tokenizer import Tokenizer
+
+# Text, token ids, an array of embedding rows, or a list mixing them.
+PromptLike = str | Sequence[Any] | np.ndarray[Any, Any]
+
+
+class Prompt:
+    def __init__(self, parts: Sequence[Any], vocab_size: int, width: int) -> None:
+        """Each part is a flat run of token ids or an array of [rows, width]."""
+        self._spans = [_span(part, vocab_size, width) for part in parts if len(part)]
+        if not self._spans:
+            raise InputError("the prompt is empty")
+        self.keys = row_keys(self._spans)
+        self.tokens = [token for span in self._spans for token in span.tokens or ()]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def add_rows(self, batch: Batch, seq: int, start: int, stop: int, *, output: bool) -> None:
+        """Add those of rows `start` to `stop` that the prompt has. `output` asks for logits at row `stop - 1`."""
+        for span in self._spans:
+            if start < span.rows and stop > 0:
+                rows = slice(max(start, 0), stop)
+                batch.add(
+                    tokens=None if span.tokens is None else span.tokens[rows],
+                    embeddings=None if span.embeddings is None else span.embeddings[rows],
+                    seq=seq,
+                    outputs="last" if output and stop <= span.rows else "none",
+                )
+            start, stop = start - span.rows, stop - span.rows
+
+
+def prompt_parts(prompt: PromptLike, tokenizer: Tokenizer) -> list[Any]:
+    """What a caller gave, with its text tokenized. Only text at the very start gets a BOS."""
+    whole = isinstance(prompt, str | bytes | bytearray) or not isinstance(prompt, Sequence)
+    parts: list[Any] = []
+    for kind, items in groupby([prompt] if whole else prompt, _kind):
+        if kind == "text":
+            text = "".join(map(str, items))
+            opening = [] if parts else list(tokenizer.frame.before)
+            ids = tokenizer.encode(text, add_special=False)
+            parts.append(ids if ids[: len(opening)] == opening else opening + ids)
+        elif kind == "id":
+            parts.append(list(items))
+        else:
+            parts.extend(items)
+    return parts
+
+
+def _kind(item: object) -> str:
+    if isinstance(item, str):
+        return "text"
+    if isinstance(item, Integral) and not isinstance(item, bool):
+        return "id"
+    if isinstance(item, list | tuple | range) or getattr(item, "ndim", 0):
+        return "rows"
+    raise InputError(f"a prompt is made of text, token ids and arrays of embedding rows, not {short(item)}")
+
+
+def _span(part: Any, vocab_size: int, width: int) -> Span:
+    """Checked here as `decode` would, so that the caller gets the error and no step is spoiled."""
+    batch = Batch()
+    try:
+        if isinstance(part[0], list | tuple) or getattr(part, "ndim", 1) > 1 or getattr(part[0], "ndim", 0):
+            batch.add(embeddings=part)
+        else:
+            batch.add(tokens=part)
+    except BatchError as problem:
+        raise InputError(f"the prompt's {str(problem).removeprefix('span 0: ')}") from None
+    (span,) = batch.spans
+    if span.embeddings is not None:
+        if span.embeddings.shape[1] != width:
+            raise InputError(
+                f"the prompt's embedding rows are {span.embeddings.shape[1]} wide; the model takes {width}"
+            )
+        if not np.isfinite(span.embeddings).all():
+            raise InputError("the prompt's embedding rows hold a value that is not finite")
+    elif outside := [token for token in span.tokens or () if not 0 <= token < vocab_size]:
+        raise InputError(f"the prompt holds token {outside[0]}; the vocabulary has ids 0 to {vocab_size - 1}")
+    return span

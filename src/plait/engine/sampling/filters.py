@@ -1,0 +1,88 @@
+"""Truncation rules. Each takes logits and returns the positions of those to keep, never none.
+
+They may be handed a whole vocabulary, so they find a cut-off value and compare with it instead of ranking tokens.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+Positions = NDArray[np.intp]
+
+# As a cut-off, this drops only the banned tokens.
+LOWEST = float(np.finfo(np.float32).min)
+# How many running maxima `top_k` keeps.
+LANES = 1024
+
+
+def at_least(logits: Logits, cutoff: float) -> Positions:
+    return (logits >= max(cutoff, LOWEST)).nonzero()[0]
+
+
+def top_k(logits: Logits, k: int) -> Positions:
+    """The k largest, largest first; of equals, the earliest."""
+    cutoff = LOWEST
+    if k < len(logits):
+        # The k-th largest of any subset is a lower bound, and among the maxima of many lanes it is a close one.
+        subset = logits
+        if 2 * k <= LANES <= len(logits):
+            subset = logits[: len(logits) // LANES * LANES].reshape(-1, LANES).max(axis=0)
+        cutoff = float(np.partition(subset, -k)[-k])
+    kept = at_least(logits, cutoff)
+    return kept[(-logits[kept]).argsort(kind="stable")[:k]]
+
+
+def min_p(logits: Logits, p: float) -> Positions:
+    """Those at least p times as likely as the likeliest."""
+    return at_least(logits, float(logits.max()) + math.log(p))
+
+
+def top_n_sigma(logits: Logits, n: float) -> Positions:
+    """Those within n standard deviations of the largest."""
+    allowed = logits if logits.min() > -np.inf else logits[logits > -np.inf]
+    with np.errstate(over="ignore"):
+        return at_least(logits, float(allowed.max()) - n * float(allowed.std()))
+
+
+def top_p(logits: Logits, p: float) -> Positions:
+    """The likeliest, until their probabilities add up to p."""
+    weights = np.exp(logits - logits.max())
+    total = float(weights.sum())
+    # All the weights under this bound cannot add up to the share that is dropped, so they need no sorting.
+    bound = min((1 - p) * total / len(weights), 1.0)
+    ranked = np.sort(weights[weights >= bound])[::-1]
+    last = ranked.cumsum(dtype=np.float64).searchsorted(p * total)
+    return at_least(weights, ranked[min(last, len(ranked) - 1)])
+
+
+def typical(logits: Logits, p: float) -> Positions:
+    """Those whose surprise is nearest the entropy, until their probabilities add up to p."""
+    surprise = np.minimum(log_total(logits) - logits, -LOWEST)
+    probabilities = np.exp(-surprise)
+    distance = np.abs(surprise - (probabilities * surprise).sum())
+    # The answer is nearly always among the nearest few.
+    for count in (LANES // 2, len(logits)):
+        ranked = top_k(-distance, count)
+        last = probabilities[ranked].cumsum(dtype=np.float64).searchsorted(p, side="right")
+        if last < len(ranked):
+            break
+    return ranked[: last + 1]
+
+
+def xtc(logits: Logits, threshold: float) -> Positions:
+    """Of the tokens whose probability reaches the threshold, only the least likely stays."""
+    likely = logits[at_least(logits, log_total(logits) + math.log(threshold) if threshold else LOWEST)]
+    return (logits <= likely.min(initial=np.inf)).nonzero()[0]
+
+
+def surprise_at_most(logits: Logits, bits: float) -> Positions:
+    """Those whose probability is at least 2 ** -bits, or else the likeliest."""
+    return at_least(logits, min(log_total(logits) - bits * math.log(2), float(logits.max())))
+
+
+def log_total(logits: Logits) -> float:
+    """What to take from a logit to get its log-probability."""
+    peak = float(logits.max())
+    return peak + math.log(np.exp(logits - peak).sum())

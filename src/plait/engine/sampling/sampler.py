@@ -1,0 +1,116 @@
+"""Chooses each token of one answer."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from plait.engine.options import SamplingOptions
+from plait.engine.sampling import filters
+from plait.engine.sampling.adjusters import Adjuster
+from plait.engine.sampling.filters import Logits, Positions
+from plait.errors import PlaitError
+
+# Under this temperature, dividing by it could overflow, and the result is greedy anyway.
+COLDEST = 1e-5
+# A running sum is slow, so a draw among many weights first picks one block of them.
+BLOCK = 512
+
+Rule = tuple[Callable[[Logits, Any], Positions], float]
+
+
+class Sampler:
+    """Applies the adjusters, then the truncation rules in llama.cpp's order, then the temperature.
+
+    The random numbers depend only on the seed, on `choice` (which of a request's answers this is) and on how many
+    tokens came before.
+    """
+
+    def __init__(self, options: SamplingOptions, adjusters: Sequence[Adjuster] = (), choice: int = 0) -> None:
+        self._options = options
+        self._adjusters = adjusters
+        self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
+        self._choice = choice
+        self._count = 0
+        self._max_surprise = 2 * options.mirostat_tau
+        self._cold = options.temperature < COLDEST
+        # Only these two rules can drop the likeliest token.
+        self._greedy = self._cold and bool(options.mirostat or (options.typical_p == 1 and not options.xtc_probability))
+        stages: list[tuple[bool, Rule]] = [
+            (options.top_n_sigma > 0, (filters.top_n_sigma, options.top_n_sigma)),
+            (options.top_k > 0, (filters.top_k, options.top_k)),
+            (options.typical_p < 1, (filters.typical, options.typical_p)),
+            (options.top_p < 1, (filters.top_p, options.top_p)),
+            (options.min_p > 0, (filters.min_p, options.min_p)),
+        ]
+        self._rules = [rule for enabled, rule in stages if enabled]
+
+    def pick(self, logits: Logits) -> int:
+        """The next token. `logits` is left as it is."""
+        if self._adjusters:
+            logits = logits.copy()
+            for adjuster in self._adjusters:
+                adjuster.apply(logits)
+        token = int(logits.argmax())  # finds a NaN too
+        if not math.isfinite(logits[token]):
+            cause = "every token is banned" if logits[token] < 0 else "the model's logits are not finite"
+            raise PlaitError(f"no token can be chosen: {cause}")
+        if not self._greedy:
+            token = self._mirostat(logits) if self._options.mirostat else self._truncated(logits)
+        self._count += 1
+        for adjuster in self._adjusters:
+            adjuster.accept(token)
+        return token
+
+    def _truncated(self, logits: Logits) -> int:
+        options, rules = self._options, self._rules
+        if options.xtc_probability and self._uniform("xtc") < options.xtc_probability:
+            rules = [*rules, (filters.xtc, options.xtc_threshold)]
+        tokens: Positions | None = None
+        for rule, setting in rules:
+            kept = rule(logits, setting)
+            tokens, logits = kept if tokens is None else tokens[kept], logits[kept]
+            if len(tokens) == 1:
+                return int(tokens[0])
+        if self._cold:
+            position = int(logits.argmax())
+        else:
+            position = draw(np.exp((logits - logits.max()) / options.temperature), self._uniform("token"))
+        return position if tokens is None else int(tokens[position])
+
+    def _mirostat(self, logits: Logits) -> int:
+        options = self._options
+        logits = (logits - logits.max()) / options.temperature
+        tokens = filters.surprise_at_most(logits, self._max_surprise)
+        weights = np.exp(logits[tokens])
+        position = draw(weights, self._uniform("token"))
+        surprise = math.log2(float(weights.sum()) / float(weights[position]))
+        self._max_surprise -= options.mirostat_eta * (surprise - options.mirostat_tau)
+        return int(tokens[position])
+
+    def _uniform(self, purpose: str) -> float:
+        key = f"{self._seed} {self._choice} {self._count} {purpose}".encode()
+        return (int.from_bytes(blake2b(key, digest_size=8).digest()) >> 12) / 2**52
+
+
+def draw(weights: Logits, uniform: float) -> int:
+    """The position at which the running sum of `weights` passes the share `uniform`, from [0, 1), of their total."""
+    if len(weights) <= BLOCK:
+        sums = weights.cumsum(dtype=np.float64)
+        return int(sums.searchsorted(uniform * sums[-1], side="right"))
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
+    target = uniform * sums[-1]
+    block = int(sums.searchsorted(target, side="right"))
+    before = sums[block - 1] if block else 0.0
+    within = min((target - before) / (sums[block] - before), 1 - 2**-52)
+    return block * BLOCK + draw(weights[block * BLOCK : (block + 1) * BLOCK], within)
+
+
+def log_probabilities(logits: Logits, token: int, alternatives: int) -> list[tuple[int, float]]:
+    """The token with its log-probability, then the likeliest tokens with theirs."""
+    total = filters.log_total(logits)
+    tokens = [token, *(filters.top_k(logits, alternatives).tolist() if alternatives else ())]
+    return [(token, float(logits[token]) - total) for token in tokens]

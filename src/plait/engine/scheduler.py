@@ -1,0 +1,181 @@
+"""Decides which rows each step computes, and what stays in memory. It handles only integers."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from itertools import islice
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from plait.graph.state import PAGE
+from plait.memory.prefix import Keys, PrefixIndex, token_keys
+
+# Prompt rows in a step that others are generating in: enough to use the cores well, few enough not to stall them.
+SHARED_STEP_ROWS = 64
+# A task waits for another to read their common prefix if that saves it this many rows.
+WORTH_WAITING = 16
+
+
+class Memory(Protocol):
+    """The part of `Context` that keeps sequences."""
+
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def micro_batch(self) -> int: ...
+    def fits(self, rows: Mapping[int, int], /) -> bool: ...
+    def cut_point(self, seq: int, rows: int, /) -> int: ...
+    def copy(self, source: int, target: int, end: int, /) -> None: ...
+    def remove(self, seq: int, /) -> None: ...
+
+
+class Task:
+    """One sequence to extend. The caller of a step moves `stored` on, and adds to `output` once nothing is pending."""
+
+    def __init__(self, prompt: Keys) -> None:
+        self.prompt = prompt
+        self.output: list[int] = []
+        self.seq = -1  # meaningful while it runs
+        self.stored = 0  # rows in memory
+
+    @property
+    def pending(self) -> int:
+        return len(self.prompt) + len(self.output) - self.stored
+
+    def keys(self) -> Keys:
+        return np.concatenate([self.prompt, token_keys(self.output)]) if self.output else self.prompt
+
+
+T = TypeVar("T", bound=Task)
+
+
+class Chunk(NamedTuple, Generic[T]):
+    """A task's next `rows` rows."""
+
+    task: T
+    rows: int
+
+
+class Scheduler(Generic[T]):
+    """First come, first served. When memory is full it drops cached sequences, then pauses the newest task.
+
+    A sequence that leaves, finished or paused, stays in memory as a cache entry. So resuming a task, a follow-up turn
+    and several answers to one prompt are all the same thing: a prefix hit.
+    """
+
+    def __init__(self, memory: Memory, max_running: int) -> None:
+        assert max_running < memory.sequences, "a hit needs one sequence to copy from"
+        self._memory = memory
+        self._max_running = max_running
+        self._index = PrefixIndex()  # cache entries by what they hold, running tasks by what they started with
+        self._unused = list(range(memory.sequences))
+        self._crowded = False  # nothing more fits until a task leaves
+        self.waiting: OrderedDict[T, None] = OrderedDict()
+        self.running: dict[int, T] = {}  # by sequence, oldest first
+        self.pauses = 0
+
+    def add(self, task: T) -> None:
+        self.waiting[task] = None
+
+    def remove(self, task: T) -> None:
+        """Forget a task, wherever it is, and keep its rows as a cache entry."""
+        self._crowded = False
+        self.waiting.pop(task, None)
+        if self.running.get(task.seq) is task:
+            self._retire(task)
+
+    def plan(self) -> list[Chunk[T]]:
+        """The next step, with room made for it. It is empty only if there are no tasks."""
+        if self.waiting and not self._crowded:
+            self._admit()
+        while True:
+            chunks = self._chunks()
+            if self._make_room({task.seq: rows for task, rows in chunks}) or len(self.running) == 1:
+                return chunks
+            self.pauses += 1
+            self._send_back(next(reversed(self.running.values())))
+
+    def _admit(self) -> None:
+        for task in list(islice(self.waiting, self._max_running - len(self.running))):
+            if not self._start(task) or len(self.running) == 1:
+                continue
+            # With no room to grow, it would be paused again at once.
+            if not self._make_room({seq: other.pending + PAGE for seq, other in self.running.items()}):
+                self._send_back(task)
+                return
+
+    def _start(self, task: T) -> bool:
+        """Give a task a sequence holding as much of it as is known, unless it is better off waiting."""
+        keys = task.keys()
+        # The last row is always computed, for its logits.
+        source, common = self._index.match(keys, len(keys) - 1) or (-1, 0)
+        ready = min(common, self.running[source].stored) if source in self.running else common
+        if ready < common and (common - ready >= WORTH_WAITING or common == len(keys) - 1):
+            return False
+        if common:
+            self._index.touch(source)
+        if not self._unused:
+            self._evict()
+        task.seq = self._unused.pop()
+        task.stored = self._memory.cut_point(source, ready) if ready and source in self._index else 0
+        if task.stored:
+            self._memory.copy(source, task.seq, task.stored)
+            if source not in self.running and task.stored == self._index.length(source):
+                self._drop(source)  # the task now holds all that it did
+        del self.waiting[task]
+        self.running[task.seq] = task
+        self._index.add(task.seq, keys)
+        return True
+
+    def _chunks(self) -> list[Chunk[T]]:
+        """A row for each task that is generating, and a share of the step for those that are reading."""
+        chunks = [Chunk(task, 1) for task in self.running.values() if task.pending == 1]
+        if len(chunks) == len(self.running):
+            return chunks
+        readers = [task for task in self.running.values() if task.pending > 1]
+        budget = self._memory.micro_batch
+        if any(task.output for task, _ in chunks):
+            budget = min(budget, SHARED_STEP_ROWS)
+        # Half goes to the oldest and the rest to the shortest, so neither a long prompt nor a short one is starved.
+        oldest = readers[0]
+        reserved = min(oldest.pending, (budget + 1) // 2)
+        budget -= reserved
+        for task in sorted(readers, key=lambda task: task.pending):
+            own = reserved if task is oldest else 0
+            extra = min(task.pending - own, budget)
+            budget -= extra
+            if own + extra:
+                chunks.append(Chunk(task, own + extra))
+        return chunks
+
+    def _make_room(self, rows: Mapping[int, int]) -> bool:
+        while not self._memory.fits(rows):
+            if not self._evict():
+                return False
+        return True
+
+    def _evict(self) -> bool:
+        """Drop the least recently used cache entry, if there is one."""
+        for seq in self._index:
+            if seq not in self.running:
+                self._drop(seq)
+                return True
+        return False
+
+    def _send_back(self, task: T) -> None:
+        self._retire(task)
+        self.waiting[task] = None
+        self.waiting.move_to_end(task, last=False)
+        self._crowded = True
+
+    def _retire(self, task: T) -> None:
+        del self.running[task.seq]
+        if task.stored:
+            self._index.add(task.seq, task.keys()[: task.stored])
+        else:
+            self._drop(task.seq)
+
+    def _drop(self, seq: int) -> None:
+        self._index.discard(seq)
+        self._memory.remove(seq)
+        self._unused.append(seq)
