@@ -62,6 +62,8 @@ def test_a_learned_position_table_is_never_overrun():
     context, _ = with_ten_rows(max_position=12)
     with pytest.raises(ContextLengthError, match="needs 13 positions, and the model has 12"):
         context.decode(batch({"tokens": tokens(3)}))
+    with pytest.raises(ContextLengthError, match="needs 13 positions"):
+        context.decode(batch({"tokens": tokens(3), "positions": [10, 11, 12]}))
     context.decode(batch({"tokens": tokens(2)}))
     assert context.length(0) == 12
 

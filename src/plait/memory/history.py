@@ -1,7 +1,7 @@
 """What is known about one sequence's stored rows."""
 
 from array import array
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,9 @@ def pages_for(rows: int) -> int:
     return -(-rows // PAGE)
 
 
-class History(NamedTuple):
+# Not frozen, which would triple the cost of making one for every generated token.
+@dataclass(slots=True, eq=False)
+class History:
     """A value: a change makes a new one, so undoing a change is keeping the old one."""
 
     length: int

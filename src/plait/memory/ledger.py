@@ -50,8 +50,8 @@ class Draft:
         Returns their new history and, if they had to leave a shared page, the (source, target) pages to copy before
         the rows are written.
         """
-        length, pages, known = self.histories.get(seqs[0], EMPTY)
-        copy = None
+        before = self.histories.get(seqs[0], EMPTY)
+        length, pages, copy = before.length, before.pages, None
         if tail := length % PAGE:
             last = pages[-1]
             if self.pool.holders.item(last) > len(seqs) or self._pinned.get(last, 0) > tail:
@@ -64,7 +64,7 @@ class Draft:
             pages = pages + self.pool.allocate(pages_for(length) - len(pages), len(seqs))
         if self._rows is not None:
             self._rows += rows
-        history = History(length, pages, known if marks is None else np.concatenate([known, marks]))
+        history = History(length, pages, before.marks if marks is None else np.concatenate([before.marks, marks]))
         for seq in seqs:
             self.histories[seq] = history
         return history, copy

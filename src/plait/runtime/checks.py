@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from plait.batch import MAX_INT, Span, token_positions
 from plait.errors import BatchError, ContextLengthError
+from plait.graph.step import Ints
 from plait.memory.history import History
 from plait.models.description import Description
 
@@ -54,20 +54,20 @@ class Rules:
                 return f"its positions decrease, from {times[falls[0]]} to {times[falls[0] + 1]}"
         return None
 
-    def check_positions(self, number: int, span: Span, history: History, first: bool) -> NDArray[np.int32] | None:
-        """The positions of a span that follows `history`, or None if they simply count on from its end.
+    def too_long(self, number: int, needed: int) -> ContextLengthError:
+        return ContextLengthError(
+            f"span {number}: it needs {needed} positions, and the model has {self.position_count}"
+        )
+
+    def check_positions(self, number: int, span: Span, given: Ints, history: History, first: bool) -> Ints | None:
+        """The positions given for a span that follows `history`, or None if they simply count on from its end.
 
         `first` says whether these are the sequence's first rows in the batch.
         """
-        start, given = history.next_position, span.positions
-        highest = start + span.rows - 1 if given is None else int(given.max())
-        if highest >= self.position_count:
-            limit = f"the model has {self.position_count} positions"
-            raise ContextLengthError(f"span {number}: it needs {highest + 1} positions, and {limit}")
-        if given is None:
-            return None
+        if (needed := int(given.max()) + 1) > self.position_count:
+            raise self.too_long(number, needed)
         times, last = given[:, 0], history.last_time
-        counted = np.arange(start, start + span.rows)
+        counted = np.arange(span.rows) + history.next_position
         if np.array_equal(times, counted) and np.array_equal(given, token_positions(times)):
             return None
         if times[0] < last:

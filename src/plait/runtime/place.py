@@ -42,9 +42,12 @@ def place(spans: Iterable[tuple[int, Span]], draft: Draft, rules: Rules) -> list
         for seqs in groups:
             before = draft.histories.get(seqs[0], EMPTY)
             start = before.next_position
-            positions = rules.check_positions(number, span, before, first=not started.issuperset(seqs))
+            positions = marks = None
+            if span.positions is not None:
+                positions = rules.check_positions(number, span, span.positions, before, not started.issuperset(seqs))
+            elif start + span.rows > rules.position_count:
+                raise rules.too_long(number, start + span.rows)
             started.update(seqs)
-            marks = None
             if positions is not None:
                 marks = before.marks_for(positions, causal)
             elif not causal:
