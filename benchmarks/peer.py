@@ -1,0 +1,81 @@
+"""llama.cpp through llama-cpp-python's low-level API, with llama.cpp's default parameters."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+
+@llama_cpp.llama_log_callback
+def _drop_log(level, text, data):
+    pass
+
+
+def silent_llama_cpp():
+    llama_cpp.llama_log_set(_drop_log, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+class Peer:
+    """A model and one context. `settings` are fields of `llama_context_params`."""
+
+    def __init__(self, path: Path, threads: int, size: int, sequences: int = 1, **settings) -> None:
+        llama = silent_llama_cpp()
+        self.model = llama.llama_model_load_from_file(os.fsencode(path), llama.llama_model_default_params())
+        if not self.model:
+            raise RuntimeError(f"llama.cpp cannot load {path}")
+        params = llama.llama_context_default_params()
+        settings |= {"n_ctx": size, "n_seq_max": sequences, "n_threads": threads, "n_threads_batch": threads}
+        settings["n_batch"] = max(params.n_batch, size)
+        for name, value in settings.items():
+            setattr(params, name, value)
+        self.context = llama.llama_init_from_model(self.model, params)
+        if not self.context:
+            raise RuntimeError(f"llama.cpp cannot make a context for {path}")
+        self.vocab = llama.llama_model_get_vocab(self.model)
+        self.vocab_size = llama.llama_vocab_n_tokens(self.vocab)
+        self._batch = llama.llama_batch_init(size, 0, 1)
+        self._lengths = [0] * sequences
+
+    def run(self, spans: Mapping[int, Sequence[int]], outputs: str = "last") -> int:
+        """Append tokens to sequences, and return the number of output rows."""
+        batch, row = self._batch, 0
+        for seq, tokens in spans.items():
+            for index, token in enumerate(tokens):
+                batch.token[row], batch.pos[row] = token, self._lengths[seq] + index
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, seq
+                batch.logits[row] = outputs == "all" or index == len(tokens) - 1
+                row += 1
+            self._lengths[seq] += len(tokens)
+        batch.n_tokens = row
+        if status := llama_cpp.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        return row if outputs == "all" else len(spans)
+
+    def decode(self, spans: Mapping[int, Sequence[int]], outputs: str = "last") -> np.ndarray:
+        """The logits, which are valid until the next call."""
+        rows = self.run(spans, outputs)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.context), (rows, self.vocab_size))
+
+    def pooled(self, seq: int, width: int) -> np.ndarray:
+        """A sequence's embedding or scores after `run`, in a context made with `embeddings=True`."""
+        return np.ctypeslib.as_array(llama_cpp.llama_get_embeddings_seq(self.context, seq), (width,)).copy()
+
+    def tokenize(self, text: str) -> list[int]:
+        raw = text.encode()
+        tokens = (llama_cpp.llama_token * (len(raw) + 8))()
+        return tokens[: llama_cpp.llama_tokenize(self.vocab, raw, len(raw), tokens, len(tokens), True, True)]
+
+    def clear(self) -> None:
+        if memory := llama_cpp.llama_get_memory(self.context):
+            llama_cpp.llama_memory_clear(memory, False)
+        self._lengths = [0] * len(self._lengths)
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self.context)
+        llama_cpp.llama_model_free(self.model)
