@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from plait.batch import Batch
 from plait.errors import BatchError, NoRoomError, RollbackError
@@ -104,6 +111,13 @@ class Machine(RuleBasedStateMachine):
             wanted.append(self.add(batch, rows, *fields))
         return batch, rows, wanted
 
+    @initialize(span=spans, ends=st.lists(st.integers(-3, 40), max_size=SEQUENCES - 1))
+    def share_a_prompt(self, span, ends):
+        """Left to chance, sequences would seldom hold different parts of one page."""
+        self.decode([span | {"seq": 0, "shared": False, "rows": span["rows"] + 30, "causal": True}], "none")
+        for other, end in enumerate(ends, 1):
+            self.copy_prefix(0, other, end)
+
     @rule(drawn=st.lists(spans, min_size=1, max_size=4), hidden=st.sampled_from(["none", "outputs", "all"]))
     def decode(self, drawn, hidden):
         batch, rows, wanted = self.build(drawn)
@@ -123,12 +137,12 @@ class Machine(RuleBasedStateMachine):
 
     @rule(drawn=st.lists(spans, min_size=1, max_size=2))
     def refused_decode(self, drawn):
-        batch, rows, _ = self.build(drawn)
-        if max(map(len, rows.values())) > 1:
-            batch.add(tokens=[0], seq=max(rows, key=lambda seq: len(rows[seq])), positions=[0])
-            if rows[batch.spans[-1].seqs[0]][-1].position[0] > 0:
-                with pytest.raises((BatchError, NoRoomError)):
-                    self.context.decode(batch)
+        batch, _, _ = self.build(drawn)
+        # Positions cannot start again, which is found only after the spans before have been given pages.
+        for _ in range(2):
+            batch.add(tokens=[0, 0], seq=drawn[0]["seq"], positions=[0, 1])
+        with pytest.raises((BatchError, NoRoomError)):
+            self.context.decode(batch)
 
     def cut(self, source, target, rows, call):
         """Negative `rows` count from the end."""

@@ -94,3 +94,6 @@ def test_text_resumes_past_an_images_longer_side_even_after_a_cut():
     context.remove(0, start=13)
     context.decode(batch({"tokens": [1]}))
     assert backend.steps[-1].positions.tolist() == [[12, 12, 12, 0]]
+    context.decode(batch({"embeddings": ROW, "positions": [[13, 20, 0, 0]]}, {"tokens": [1], "positions": [14]}))
+    context.decode(batch({"tokens": [1]}))
+    assert backend.steps[-1].positions.tolist() == [[21, 21, 21, 0]]

@@ -39,7 +39,7 @@ def test_any_calls_equal_a_fresh_recomputation(multi_axis, size, micro_batch):
         context, _ = toy({"multi_axis": multi_axis}, size=size, micro_batch=micro_batch, sequences=SEQUENCES)
         return Machine(context, lambda rows: (-(hidden := recompute(rows)), hidden))
 
-    run_machine(make, examples=25)
+    run_machine(make, examples=40)
 
 
 def test_shared_rows_are_computed_once_and_then_fork():
