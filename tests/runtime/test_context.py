@@ -268,6 +268,7 @@ def test_q8_0_needs_whole_blocks():
         (lambda context: context.decode(batch({"tokens": [1]}), taps=1), "taps"),
         (lambda context: context.remove(256), "sequence"),
         (lambda context: context.remove(0, start=-1), "start"),
+        (lambda context: context.remove(0, start=True), "start"),
         (lambda context: context.copy(0, -1), "sequence"),
         (lambda context: context.copy(0, 1, end="3"), "end"),
         (lambda context: context.save(3), "not a path"),

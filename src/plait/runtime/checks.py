@@ -5,10 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait.batch import MAX_INT, Span, token_positions
-from plait.errors import BatchError, ContextLengthError
+from plait.errors import BatchError, ContextLengthError, InputError
 from plait.graph.step import Ints
 from plait.memory.history import History
 from plait.models.description import Description
+
+
+def whole(name: str, value: object, low: int = 0, high: int = MAX_INT) -> int:
+    """An argument that must be an integer from `low` to `high`."""
+    if isinstance(value, (int, np.integer)) and not isinstance(value, bool) and low <= value <= high:
+        return int(value)
+    raise InputError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
 
 
 class Rules:

@@ -1,6 +1,5 @@
 """A model's memory for many sequences, and the one call that computes rows."""
 
-import operator
 import os
 import threading
 from array import array
@@ -8,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from plait.backends.base import Backend, Storage
-from plait.batch import MAX_INT, Batch, Span
+from plait.batch import Batch, Span
 from plait.errors import InputError, NoRoomError, PlaitError, UnsupportedError
 from plait.formats.files import Reader
 from plait.graph.state import PAGE
@@ -19,7 +18,7 @@ from plait.models.trunk import Hidden
 from plait.quant.layouts import Layout
 from plait.runtime import saved
 from plait.runtime.capacity import capacity, kv_layout, row_bytes
-from plait.runtime.checks import Rules
+from plait.runtime.checks import Rules, whole
 from plait.runtime.execute import Program, Result
 from plait.runtime.place import place, rounds
 from plait.runtime.split import split
@@ -56,14 +55,14 @@ class Context:
     ) -> None:
         states = description.states
         self.description = description
-        self.micro_batch = _whole("micro_batch", micro_batch, 1, MAX_SIZE)
-        self.sequences = _whole("sequences", sequences, 1, MAX_SEQUENCES)
+        self.micro_batch = whole("micro_batch", micro_batch, 1, MAX_SIZE)
+        self.sequences = whole("sequences", sequences, 1, MAX_SEQUENCES)
         self.kv_type = kv_layout(kv_type, states)
         if size is None:
             # An encoder's pages serve one micro-batch at a time.
             size = min(max(description.context_length, 1 if description.causal else self.micro_batch), MAX_SIZE)
         bytes_per_row = sum(row_bytes(state, self.kv_type) for state in states)
-        wanted = _whole("size", size, 1, MAX_SIZE)
+        wanted = whole("size", size, 1, MAX_SIZE)
         self.size, pages = capacity(wanted, self.sequences, bytes_per_row, backend.free_bytes(), notify)
         self._rules = Rules(description, self.sequences)
         self._ledger = Ledger(self.size, pages)
@@ -105,7 +104,7 @@ class Context:
 
     def cut_point(self, seq: int, rows: int) -> int:
         """The nearest row, at or before `rows`, where `remove` and `copy` can cut a sequence."""
-        return self._ledger.history(self._sequence(seq)).cut_point(_whole("rows", rows))
+        return self._ledger.history(self._sequence(seq)).cut_point(whole("rows", rows))
 
     @property
     def room(self) -> int:
@@ -115,13 +114,13 @@ class Context:
 
     def fits(self, new_rows: Mapping[int, int]) -> bool:
         """Whether there is surely room for a batch that gives each of these sequences that many rows."""
-        checked = {self._sequence(seq): _whole("rows", rows) for seq, rows in new_rows.items()}
+        checked = {self._sequence(seq): whole("rows", rows) for seq, rows in new_rows.items()}
         with self._lock:
             return self._ledger.fits(checked)
 
     def remove(self, seq: int, start: int = 0) -> None:
         """Drop a sequence's rows from number `start` on, if it has any."""
-        seq, start = self._sequence(seq), _whole("start", start)
+        seq, start = self._sequence(seq), whole("start", start)
         with self._lock:
             draft = self._ledger.draft()
             draft.cut(seq, start)
@@ -133,7 +132,7 @@ class Context:
         with self._lock:
             history = self._ledger.history(source)
             if end is not None:
-                history = history.prefix(_whole("end", end))
+                history = history.prefix(whole("end", end))
             draft = self._ledger.draft()
             draft.assign(target, history)
             self._ledger.commit(draft)
@@ -207,7 +206,7 @@ class Context:
     def _tapped(self, taps: Iterable[int]) -> tuple[int, ...]:
         if not isinstance(taps, Iterable):
             raise InputError(f"taps must be a list of layer numbers, not {taps!r}")
-        return tuple(sorted({_whole("a tapped layer", tap, 0, self.description.layers - 1) for tap in taps}))
+        return tuple(sorted({whole("a tapped layer", tap, 0, self.description.layers - 1) for tap in taps}))
 
     def _format(self) -> saved.Format:
         description = self.description
@@ -221,16 +220,7 @@ class Context:
         return self._storage
 
     def _sequence(self, seq: int) -> int:
-        return _whole("a sequence id", seq, 0, self.sequences - 1)
-
-
-def _whole(name: str, value: int, least: int = 0, most: int = MAX_INT) -> int:
-    try:
-        if least <= (number := operator.index(value)) <= most:
-            return number
-    except TypeError:
-        pass
-    raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+        return whole("a sequence id", seq, 0, self.sequences - 1)
 
 
 def _path(path: str | os.PathLike[str]) -> Path:
