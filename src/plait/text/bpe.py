@@ -30,9 +30,10 @@ def scored_merges(scores: Sequence[float]) -> Merges:
     """For SentencePiece, which joins any two neighbours that make a piece, highest score first."""
 
     def among(pieces: Mapping[str, int]) -> list[tuple[str, str]]:
+        # Runs of spaces share one score, and the leftmost pair wins a tie, so a run that has begun goes on growing.
         return [
             (left, right)
-            for piece in sorted(pieces, key=lambda piece: -scores[pieces[piece]])
+            for piece in sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
             for cut in range(1, len(piece))
             if (left := piece[:cut]) in pieces and (right := piece[cut:]) in pieces
         ]

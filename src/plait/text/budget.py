@@ -12,7 +12,9 @@ SECONDS = 5.0
 """Of the rendering thread's own processor time, so that a busy machine refuses nothing."""
 _ITEM = 64  # what a value is taken to cost, apart from its characters
 _MAX_INTEGER_BITS = 4096
-_FORMAT_FIELD = re.compile(r"%(?:\([^()]*\))?[-+ #\d.*]*|\{[^{}]*\}?")
+_FORMAT_FIELD = re.compile(r"%(?:\([^()]*[()]?)?[-+ #\d.*]*|\{[^{}]*\}?")
+# A field whose width comes from an argument, or lies beyond a bracket that nests.
+_HIDDEN_WIDTH = re.compile(r"%.*\*|%\([^)]*\(|\{[^}]*:[^}]*$|\{.*\[[^\]]*$", re.DOTALL)
 _CONTAINERS = (list, tuple, set, KeysView, ValuesView, ItemsView)
 
 _Value = TypeVar("_Value")
@@ -43,7 +45,7 @@ class Budget:
 
     def __init__(self, input_size: int) -> None:
         self._largest = 2**21 + 8 * input_size
-        self._left = 2**27 + 64 * input_size
+        self._left = 2**26 + 64 * input_size
         self._deadline = time.thread_time() + SECONDS
         self._steps = 0
 
@@ -91,8 +93,7 @@ def _power(base: Any, exponent: Any) -> float:
 
 def _formatted(text: Any, /, *args: Any, **kwargs: Any) -> float:
     fields = _FORMAT_FIELD.findall(text) if isinstance(text, str) else []
-    # A width that comes from an argument cannot be read off the pattern.
-    if any("*" in field or (field[0] == "{" and ":" in field and field[-1] != "}") for field in fields):
+    if any(map(_HIDDEN_WIDTH.match, fields)):
         return float("inf")
     widths = sum(float(digits) for field in fields for digits in re.findall(r"\d+", field))
     return widths + len(fields) * size_of((args, kwargs)) if fields else 0

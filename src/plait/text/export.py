@@ -10,8 +10,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from plait.errors import UnsupportedError
+from plait.formats.files import read_object
 from plait.text.decoding import BYTE_TOKEN
-from plait.text.from_folder import read_folder, read_object, steps
+from plait.text.from_folder import read_folder, steps
 from plait.text.metadata import END_KEYS, PREFIX, TEMPLATE_KEY, TOKEN_KEYS
 from plait.text.pretokenizers import SCHEMES
 from plait.text.vocabulary import END_MARKERS, SPACE, Kind, Spelling, Vocabulary
@@ -48,7 +49,7 @@ def gguf_metadata(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 def scheme_name(backend: Tokenizer, *, whole_words: bool) -> str:
     """The name of the scheme that cuts text as this backend does, however its patterns are written."""
-    probe = "".join(random.Random(0).choices(_PROBE_PARTS, k=3000))
+    probe = "".join(random.Random(0).choices(_PROBE_PARTS, k=1500))
     expected = backend.pre_tokenizer.pre_tokenize_str(probe) if backend.pre_tokenizer else None
     # The sort is stable, so among equals the table's order decides.
     ranked = sorted(SCHEMES.items(), key=lambda item: item[1].whole_words != whole_words)

@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from plait.errors import FileError, UnsupportedError
+from plait.formats.files import read_object
 from plait.text.vocabulary import Frame, Marker, Spelling, Vocabulary, end_markers, new_placeholder
 
 # No model is this wide; a config.json that says so is damaged.
@@ -18,8 +19,8 @@ _MAX_SIZE = 2**24
 def read_folder(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
     backend = _load(path)
-    settings = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
-    config = read_object(folder / "config.json")
+    settings = _settings(folder / "special_tokens_map.json") | _settings(folder / "tokenizer_config.json")
+    config = _settings(folder / "config.json")
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"] | {key: value for key, value in config.items() if value is not None}
 
@@ -40,7 +41,7 @@ def read_folder(folder: Path) -> Vocabulary:
     if backend.model.id_to_token(spare) is not None:
         raise FileError(f"{path} is damaged: its token ids have gaps")
 
-    generation = read_object(folder / "generation_config.json")
+    generation = _settings(folder / "generation_config.json")
     listed_ends = [*_ids(generation.get("eos_token_id"), size), *_ids(config.get("eos_token_id"), size)]
     fallbacks = {"bos_token": _ids(config.get("bos_token_id"), size), "eos_token": listed_ends}
     named = {role: ids[0] for role, ids in fallbacks.items() if ids and role not in settings} | declared
@@ -64,17 +65,8 @@ def read_folder(folder: Path) -> Vocabulary:
     )
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """A JSON file's object, or an empty one if there is no such file."""
-    if not path.is_file():
-        return {}
-    try:
-        value = json.loads(_read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise FileError(f"{path} does not hold a JSON object")
-    return value
+def _settings(path: Path) -> dict[str, Any]:
+    return read_object(path, optional=True)
 
 
 def steps(component: Any) -> list[dict[str, Any]]:
@@ -87,7 +79,8 @@ def steps(component: Any) -> list[dict[str, Any]]:
     return [step for value in described.values() if isinstance(value, list) for item in value for step in steps(item)]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without any BOM and with plain newlines."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -97,7 +90,7 @@ def _read_text(path: Path) -> str:
 
 
 def _load(path: Path) -> Tokenizer:
-    text = _read_text(path)
+    text = read_text(path)
     try:
         backend: Tokenizer = Tokenizer.from_str(text)
     except (KeyboardInterrupt, SystemExit):
@@ -160,7 +153,7 @@ def _spelling(backend: Tokenizer, path: Path) -> tuple[Spelling, bool]:
 
 def _frame(backend: Tokenizer, placeholder: str, settings: Mapping[str, Any], named: Mapping[str, int]) -> Frame:
     """What the post-processor puts round a text and a pair, unless the settings ask otherwise."""
-    mark = backend.token_to_id(placeholder)
+    (mark,) = backend.encode(placeholder, add_special_tokens=False).ids
     single, pair = backend.encode(placeholder).ids, backend.encode(placeholder, placeholder)
     if single.count(mark) != 1 or pair.ids.count(mark) != 2:
         raise UnsupportedError("tokenizer.json has a post-processor that drops or repeats the text")
@@ -184,7 +177,7 @@ def _frame(backend: Tokenizer, placeholder: str, settings: Mapping[str, Any], na
 
 def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     """Files of their own come first, then the processor's JSON file, then the tokenizer's settings."""
-    listed = read_object(folder / "chat_template.json").get("chat_template") or settings.get("chat_template") or []
+    listed = _settings(folder / "chat_template.json").get("chat_template") or settings.get("chat_template") or []
     entries = [{"name": "default", "template": listed}] if isinstance(listed, str) else listed
     if not isinstance(entries, list) or not all(
         isinstance(entry, dict) and isinstance(entry.get("name"), str) and isinstance(entry.get("template"), str)
@@ -194,4 +187,4 @@ def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     files["default"] = folder / "chat_template.jinja"
     templates = {entry["name"]: entry["template"] for entry in entries}
-    return templates | {name: _read_text(path) for name, path in files.items() if path.is_file()}
+    return templates | {name: read_text(path) for name, path in files.items() if path.is_file()}

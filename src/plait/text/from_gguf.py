@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from plait.errors import UnsupportedError
@@ -57,7 +58,8 @@ def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
     kind = fields.get("model", "")
     build, defaults = _reader(kind, name)
     named = {role: token for role, key in TOKEN_KEYS if (token := fields.token(key, defaults.get(role))) is not None}
-    markers, literals = _added_tokens(fields)
+    kinds = fields.per_token("token_type", "iu", Kind.NORMAL)
+    markers, literals = _added_tokens(fields, kinds)
     added = literals | {text: marker.id for text, marker in markers.items()}
     ends = end_markers(
         added | {text: fields.tokens.index(text) for text in END_MARKERS.intersection(fields.tokens)}, markers
@@ -71,7 +73,7 @@ def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
     declared_ends = (named.get("eos_token"), *map(fields.token, END_KEYS))
     return Vocabulary(
         size=size,
-        piece=model.tokens.__getitem__,
+        piece=lambda token: None if kinds[token] == Kind.UNUSED else model.tokens[token],
         backend=model.backend,
         backend_for=model.backend_for,
         placeholder=placeholder,
@@ -90,6 +92,7 @@ def _reader(kind: str, name: str) -> tuple[Callable[[_Parts], _Model], dict[str,
     """How to build a kind of model, and the ids that it has by default."""
     readers: dict[str, tuple[Callable[[_Parts], _Model], dict[str, int]]] = {
         "gpt2": (_bpe, {}),
+        "whitespace": (_bpe, {}),
         "gemma4": (partial(_bpe, scheme_name="gemma4"), {}),
         "llama": (_sentencepiece, {"unk_token": 0, "bos_token": 1, "eos_token": 2}),
         "t5": (_unigram, {"pad_token": 0, "eos_token": 1, "unk_token": 2}),
@@ -100,9 +103,8 @@ def _reader(kind: str, name: str) -> tuple[Callable[[_Parts], _Model], dict[str,
     return readers[kind]
 
 
-def _added_tokens(fields: Fields) -> tuple[dict[str, Marker], dict[str, int]]:
+def _added_tokens(fields: Fields, kinds: NDArray[np.integer]) -> tuple[dict[str, Marker], dict[str, int]]:
     """The control markers, and the tokens that are matched whole but are ordinary text."""
-    kinds = fields.per_token("token_type", "iu", Kind.NORMAL)
 
     def of_kind(*wanted: Kind) -> dict[str, int]:
         ids = np.flatnonzero(np.logical_or.reduce([kinds == kind for kind in wanted])).tolist()
@@ -146,7 +148,7 @@ def _bpe(parts: _Parts, scheme_name: str | None = None) -> _Model:
         raise fields.damaged("merges", "has an entry that is not a pair")
 
     steps: list[normalizers.Normalizer] = [normalizers.NFC()] if fields.get("normalizer.nfc", False) else []
-    if scheme.lowercase:
+    if scheme.lowercase or (scheme.drops_blanks and fields.get("normalizer.lowercase", False)):
         steps.append(normalizers.Lowercase())
     steps += [normalizers.Replace(Regex(pattern), content) for pattern, content in scheme.replacements]
     if scheme.text in ("spaces", "words"):

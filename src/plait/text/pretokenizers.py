@@ -23,12 +23,15 @@ class Scheme:
     text: Literal["bytes", "spaces", "words", "plain"] = "bytes"
     """What the merges act on: bytes, text with SPACE for spaces, that cut before each SPACE, or text as it is."""
     lowercase: bool = False
+    drops_blanks: bool = False
     replacements: tuple[tuple[str, str], ...] = ()
     """Patterns, and what each is replaced with before the text is cut."""
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
         steps: list[pre_tokenizers.PreTokenizer]
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        if self.drops_blanks:
+            steps.append(pre_tokenizers.WhitespaceSplit())
         if self.text == "bytes":
             steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         elif self.text == "words":
@@ -132,6 +135,6 @@ _SCHEMES = {
     "soprano": Scheme(
         (_DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"), text="plain", lowercase=True, replacements=((r"\s+", " "),)
     ),
-    "whitespace": Scheme((r"\S+",), text="plain"),
+    "whitespace": Scheme((), text="plain", drops_blanks=True),
 }
 SCHEMES = MappingProxyType({name: scheme for names, scheme in _SCHEMES.items() for name in names.split()})

@@ -68,6 +68,15 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Dict:
+    """Stands in for the class, whose unbound methods would change a dict in place."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
 class _Namespace(Namespace):
     def __repr__(self) -> str:
         # A namespace can grow after a list that holds it has been paid for.
@@ -83,6 +92,10 @@ class _Metering(NodeTransformer):
             node.iter = _through("_steps", node.iter)
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_through("_charge", child) for child in node.nodes]
+        elif isinstance(node, nodes.AssignBlock) and node.filter is None:
+            node.filter = _charged_block(node)
+        elif isinstance(node, nodes.Filter) and node.node is None:
+            node.node = _charged_block(node)
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             return _through("_slice", node)
         elif _builds_container(node):
@@ -100,8 +113,13 @@ def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
+def _charged_block(node: nodes.Node) -> nodes.Filter:
+    """A filter with no operand takes the text that its block wrote."""
+    return nodes.Filter(None, "_charge", [], [], None, None, lineno=node.lineno)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(("+", "*", "**", "%"))
+    intercepted_binops = frozenset(("+", "-", "*", "**", "%"))
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols])
@@ -115,7 +133,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         }
         self.filters |= {"_steps": self._steps, "_slice": self._slice, "_charge": lambda item: self.budget.charge(item)}
         del self.globals["lipsum"]
-        self.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now, "namespace": _Namespace}
+        self.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now}
+        self.globals |= {"dict": _Dict(), "namespace": lambda *args, **kwargs: _Namespace(*args, **kwargs)}
+        # These apply % to their operand, which for a string is formatting.
+        self.tests |= {
+            "divisibleby": lambda value, num: self._operate("%", value, num) == 0,
+            "even": lambda value: self._operate("%", value, 2) == 0,
+            "odd": lambda value: self._operate("%", value, 2) == 1,
+        }
 
     @property
     def budget(self) -> Budget:
@@ -126,11 +151,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return not (callable(value) and attr in _DROPPED_METHODS) and super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        return self._operate(operator, left, right)
+
+    def _operate(self, operator: str, left: Any, right: Any) -> Any:
         if estimate := OPERATOR_COSTS.get(operator):
             self.budget.allow(estimate(left, right))
-        return self.budget.charge(super().call_binop(context, operator, left, right))
+        return self.budget.charge(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The sandbox hands out str.format in a wrapper.
         method = getattr(function, "__wrapped__", function)
         owner, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
@@ -143,7 +171,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             self.budget.spend(0)
             return result
         if isinstance(result, Namespace):
-            self.budget.spend(size_of(list(dict(*args, **kwargs))))
+            self.budget.spend(size_of((args, list(kwargs))))
         return self.budget.charge(result)
 
     def _metered(self, function: Callable[..., Any], estimate: Estimate | None) -> Callable[..., Any]:

@@ -62,7 +62,7 @@ class Frame:
 class Vocabulary:
     size: int
     piece: Callable[[int], str | None]
-    """A token as the file spells it."""
+    """A token as the file spells it, or None if it only pads the model."""
     backend: Callable[[], tokenizers.Tokenizer]
     """Builds what turns plain text into ids. Control markers and the frame are not its business."""
     backend_for: Callable[[str], tokenizers.Tokenizer] | None
