@@ -18,7 +18,27 @@ MAX_ENTRIES = 1 << 17  # keys, and tensors
 MAX_STRINGS = 1 << 22  # in all arrays together
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
-_LENGTH = struct.Struct("<Q")
+_STRINGS_AT_ONCE = 1024
+
+
+def _short_strings(data: bytes, most: int) -> tuple[list[str], int]:
+    """The strings that `data` starts with, for as long as they have 1 to 255 bytes and no NUL; and their size.
+
+    Start-up waits for a vocabulary's 300,000 strings, and a loop over them is several times slower than this.
+    """
+    raw = np.frombuffer(data, np.uint8)
+    if len(raw) < 9 or most < 16:
+        return [], 0
+    # Such a string's length is one byte and seven zeros. Each guess at a start must lead exactly to the next.
+    starts = np.flatnonzero((raw[:-8] != 0) & (raw[1:-7] == 0))[: most + 1]
+    if len(starts) < 2 or starts[0]:
+        return [], 0
+    lengths = np.ndarray(len(raw) - 7, "<u8", data, strides=1)[starts[:-1]]
+    sound = (lengths < 256) & (lengths == np.diff(starts) - 8) & (raw[starts[:-1] + 8] != 0)
+    count = len(sound) if sound.all() else int(sound.argmin())
+    text = raw[: starts[count]].copy()
+    text[starts[:count]] = 0
+    return text.tobytes().decode("utf-8", "replace").split("\0" * 8)[1:], len(text)
 
 
 class _Header:
@@ -61,19 +81,14 @@ class _Header:
     def strings(self) -> list[str]:
         count = self.count("strings", self.strings_left)
         self.strings_left -= count
-        # `string` in a loop, unrolled by hand: a vocabulary has 300,000 of these, and start-up waits for them.
         result: list[str] = []
-        data, end, length_at = self.data, self.at, _LENGTH.unpack_from
-        have = len(data)
-        for _ in range(count):
-            start = end + 8
-            if start > have:
-                have = len(data := self.reach(start))
-            end = start + length_at(data, end)[0]
-            if end > have:
-                have = len(data := self.reach(end))
-            result.append(data[start:end].decode("utf-8", "replace"))
-        self.at = end
+        while wanted := min(count - len(result), _STRINGS_AT_ONCE):
+            # Room for strings of the usual length; any that lie past it are read one by one.
+            end = min(self.at + 48 * wanted, self.reader.size, MAX_HEADER_BYTES)
+            found, size = _short_strings(self.reach(end)[self.at : end], wanted)
+            self.at += size
+            result += found
+            result += [self.string() for _ in range(wanted - len(found))]
         return result
 
     def value(self, key: str) -> Any:

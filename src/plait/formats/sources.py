@@ -41,5 +41,6 @@ def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> 
     name = hub.NAME.fullmatch(source) if isinstance(source, str) else None
     if not name or name[1].lower().endswith((".gguf", ".safetensors")):
         raise FileError(f"{path} does not exist; a model is a GGUF file, a folder or a hub name such as org/repo")
-    found = _open_path(hub.fetch(name[1], name[2], weights=weights), weights)
+    path = hub.fetch(name[1], name[2], weights=weights)
+    found = read_folder(path, weights=weights) if path.is_dir() else read_gguf(path)
     return replace(found, name=name[1] + (f":{name[2]}" if name[2] else ""))

@@ -26,6 +26,8 @@ _HARMLESS = (
     "rope.scaling.finetuned",
     "classifier.output_labels",
     "use_parallel_residual",
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
 )
 
 
@@ -57,6 +59,9 @@ class Description:
             self.pooling = "mean"
         self._trunk = Trunk(parts, network, embedder=self.pooling != "none")
         self._graphs: dict[tuple[Hidden, frozenset[int], bool], Graph] = {}
+        self.max_position = network.positions.rows if network.positions else None
+        if keys.MAX_POSITION in settings and not network.positions:
+            self.max_position = settings.integer(keys.MAX_POSITION)
         self._refuse_unused()
 
         self.vocab_size = self._trunk.table.rows
@@ -66,7 +71,6 @@ class Description:
         self.causal = parts.causal
         self.generates = self._trunk.generates
         self.multi_axis = network.multi_axis
-        self.max_position = network.positions.rows if network.positions else None
         self.tag_count = network.tags.rows if network.tags else 0
         self.normalize = general.flag(keys.NORMALIZE, True)
         self.max_length = min(general.integer(keys.MAX_LENGTH, self.context_length), self.context_length)

@@ -10,6 +10,8 @@ POOLINGS: tuple[Pooling, ...] = ("none", "mean", "cls", "last", "rank")
 # GGUF has no keys for these two settings of sentence-transformers.
 NORMALIZE = "plait.embedding.normalize"
 MAX_LENGTH = "plait.embedding.max_length"
+# Nor for a limit on positions, where a model would go on with dynamic NTK scaling. This one follows the architecture.
+MAX_POSITION = "plait.max_position"
 
 # plait's name for a sampling default -> GGUF's.
 SAMPLING = MappingProxyType(

@@ -3,21 +3,24 @@
 from plait.graph.ops import Norm
 from plait.models.family import Block, Parts
 
+_EPS, _RMS_EPS = "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"
 
-def _norm(parts: Parts, name: str, width: int, eps_key: str, center: bool) -> Block:
+
+def _norm(parts: Parts, name: str, width: int, eps: float, center: bool) -> Block:
     weight = parts.weights.vector(f"{name}.weight", width)
     bias = parts.weights.optional_vector(f"{name}.bias", width)
-    eps = parts.settings.number(eps_key)
     return lambda x: Norm(x, weight, eps, bias, center)
 
 
 def rms_norm(parts: Parts, name: str, width: int | None = None) -> Block:
     """Over the whole row, or over each run of `width` columns."""
-    return _norm(parts, name, width or parts.width, "attention.layer_norm_rms_epsilon", center=False)
+    return _norm(parts, name, width or parts.width, parts.settings.number(_RMS_EPS), center=False)
 
 
 def layer_norm(parts: Parts, name: str) -> Block:
-    return _norm(parts, name, parts.width, "attention.layer_norm_epsilon", center=True)
+    # llama.cpp's converter files ModernBERT's epsilon under the other key.
+    key = _RMS_EPS if _EPS not in parts.settings and _RMS_EPS in parts.settings else _EPS
+    return _norm(parts, name, parts.width, parts.settings.number(key), center=True)
 
 
 def pre_norm(norm: Block | None, block: Block) -> Block:

@@ -3,7 +3,7 @@
 from plait.models.blocks.encoder import encoder
 from plait.models.blocks.rope import rope
 from plait.models.family import Family, Network, Parts
-from plait.models.hf.rope import translate_rope
+from plait.models.hf.rope import end_at, translate_rope
 from plait.models.hf.shared import translate_encoder
 from plait.models.hf.source import Draft, Source
 
@@ -30,7 +30,7 @@ def translate(draft: Draft) -> None:
     translate_rope(draft)
     # Past the trained length that code turns to dynamic NTK scaling.
     length = draft.settings["context_length"]
-    draft.settings["context_length"] = min(length, config.integer("max_trained_positions", length))
+    end_at(draft, min(length, config.integer("max_trained_positions", length)))
 
 
 _SOURCE = Source(

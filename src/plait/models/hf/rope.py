@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from plait.formats.settings import Settings
+from plait.models import keys
 from plait.models.blocks.rope import base_frequencies, yarn_magnitude
 from plait.models.hf.source import Draft
 from plait.quant.tensor import Tensor
@@ -17,6 +18,15 @@ def rope_parameters(config: Settings) -> Settings:
 
 def _plain(draft: Draft, parameters: Settings) -> None:
     """No scaling."""
+
+
+def end_at(draft: Draft, length: int) -> None:
+    draft.settings["context_length"] = draft.settings[keys.MAX_POSITION] = length
+
+
+def _dynamic(draft: Draft, parameters: Settings) -> None:
+    """Dynamic NTK is plain RoPE up to the trained length. Past it, every new row would change all the stored keys."""
+    end_at(draft, draft.settings["context_length"])
 
 
 def _linear(draft: Draft, parameters: Settings) -> None:
@@ -62,7 +72,14 @@ def translate_rope(draft: Draft, parameters: Settings | None = None) -> None:
     base = parameters if "rope_theta" in parameters else config
     draft.settings["rope.freq_base"] = base.number("rope_theta", low=1)
     draft.settings["rope.dimension_count"] = draft.settings["attention.key_length"]
-    scalings = {"default": _plain, "mrope": _plain, "linear": _linear, "yarn": _yarn, "llama3": _llama3}
+    scalings = {
+        "default": _plain,
+        "mrope": _plain,
+        "dynamic": _dynamic,
+        "linear": _linear,
+        "yarn": _yarn,
+        "llama3": _llama3,
+    }
     parameters.choice("rope_type" if "rope_type" in parameters else "type", scalings, "default")(draft, parameters)
 
 
