@@ -1,5 +1,6 @@
 """A vocabulary from GGUF metadata, with llama.cpp's defaults for the keys that a file leaves out."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -64,7 +65,7 @@ def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
     ends = end_markers(
         added | {text: fields.tokens.index(text) for text in END_MARKERS.intersection(fields.tokens)}, markers
     )
-    markers = {text: _marker(fields, text, token) for text, token in ends.items()} | markers
+    markers = {text: Marker(token) for text, token in ends.items()} | markers
     literals = {text: token for text, token in literals.items() if text not in markers}
 
     size, placeholder = len(fields.tokens), new_placeholder()
@@ -110,15 +111,12 @@ def _added_tokens(fields: Fields, kinds: NDArray[np.integer]) -> tuple[dict[str,
         ids = np.flatnonzero(np.logical_or.reduce([kinds == kind for kind in wanted])).tolist()
         return {fields.tokens[token]: token for token in ids if fields.tokens[token]}
 
-    markers = {text: _marker(fields, text, token) for text, token in of_kind(Kind.CONTROL, Kind.UNKNOWN).items()}
-    return markers, of_kind(Kind.USER_DEFINED)
-
-
-def _marker(fields: Fields, text: str, token: int) -> Marker:
-    # GGUF has no key for this: Phi-3's markers swallow the white space after them, and its name is the only sign.
-    model = str(fields.metadata.get("general.name")).lower()
-    is_phi3 = "phi-3" in model or "phi3" in model
-    return Marker(token, rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"))
+    controls, literals = of_kind(Kind.CONTROL, Kind.UNKNOWN), of_kind(Kind.USER_DEFINED)
+    # GGUF has no key for this: Phi-3's added tokens swallow the white space after them. Its name is the only sign.
+    if re.search("phi-?3", str(fields.metadata.get("general.name")), re.IGNORECASE):
+        plain = ("<unk>", "<s>", "<|endoftext|>")
+        return {text: Marker(token, rstrip=text not in plain) for text, token in (controls | literals).items()}, {}
+    return {text: Marker(token) for text, token in controls.items()}, literals
 
 
 def _frame(fields: Fields, model: _Model, named: Mapping[str, int]) -> Frame:
