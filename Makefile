@@ -1,0 +1,40 @@
+# Each target installs what it needs into .venv.
+PYTHON = python3
+MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT = Why is the sky blue?
+ARGS =
+export MODEL PROMPT
+
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+# A stamp is named after the dependencies, so that changing a tool's settings installs nothing.
+STAMP := .venv/installed-$(firstword $(shell sed '/^\[tool\./,$$d' pyproject.toml | cksum))
+
+.PHONY: run test lint test-peer bench
+
+run: $(STAMP)-base
+	@$(BIN)/plait run "$$MODEL" "$$PROMPT" $(ARGS) < /dev/null
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(STAMP)-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# These two compile llama.cpp, which takes a C++ compiler and some minutes.
+test-peer: $(STAMP)-dev $(STAMP)-peer
+	$(BIN)/pytest -m peer $(ARGS)
+
+bench: $(STAMP)-peer
+	$(BIN)/python benchmarks/decode.py $(ARGS)
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "plait needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv .venv || { rm -f $@; false; }
+
+$(STAMP)-%: | .venv/pyvenv.cfg
+	@echo "Installing plait's $* packages into .venv" >&2
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(if $(filter base,$*),,[$*])' >&2
+	@touch $@ $(STAMP)-base

@@ -1,0 +1,54 @@
+"""The flags that say how to load a model, for every command that runs one."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+import plait
+from plait.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from plait.api import Model
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("loading").add_argument
+    add("--quant", metavar="TYPE", help="quantize float weights as they load: Q8_0 or Q4_0")
+    add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
+    add("-dev", "--device", default="cpu", help="default: cpu")
+    add("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", help="at most this many layers on a GPU")
+    add("-c", "--ctx-size", type=int, metavar="N", help="tokens in the context (default: the model's trained length)")
+    add("-ub", "--ubatch-size", type=int, default=512, metavar="N", help="prompt tokens computed at once (512)")
+    add("-b", "--batch-size", type=int, metavar="N", help="an upper bound on -ub")
+    add("-np", "--parallel", type=int, default=1, metavar="N", help="sequences generated at once (1)")
+    add("-ctk", "--cache-type-k", default="F16", type=str.upper, metavar="TYPE", help="F16 (default) or Q8_0")
+    add("-ctv", "--cache-type-v", default="F16", type=str.upper, metavar="TYPE", help="must be the same as -ctk")
+    add("--rope-scaling", choices=("none", "linear", "yarn"), help="default: the model's own")
+    add("--rope-scale", type=float, metavar="X", help="the factor by which to stretch the context")
+    add("--rope-freq-base", type=float, metavar="X", help="default: the model's own")
+    add("--yarn-orig-ctx", type=int, metavar="N", help="the length that YaRN stretches")
+    add("-q", "--quiet", "--log-disable", action="store_true", help="print no progress or speed on stderr")
+
+
+def load(args: Namespace, chat_template: str | None = None) -> "Model":
+    if args.cache_type_k != args.cache_type_v:
+        raise UnsupportedError(f"-ctk {args.cache_type_k} with -ctv {args.cache_type_v}: give both the same type")
+    rope = {
+        "rope.scaling.type": args.rope_scaling,
+        "rope.scaling.factor": args.rope_scale,
+        "rope.freq_base": args.rope_freq_base,
+        "rope.scaling.original_context_length": args.yarn_orig_ctx,
+    }
+    # In llama.cpp's flags, 0 or -1 asks for the default.
+    return plait.load(
+        args.model,
+        quant=args.quant,
+        threads=None if args.threads in (0, -1) else args.threads,
+        device="cpu" if args.device == "none" else args.device,
+        kv_type=args.cache_type_k,
+        context_size=args.ctx_size or None,
+        micro_batch=min(args.ubatch_size, args.batch_size or args.ubatch_size),
+        max_sequences=args.parallel,
+        chat_template=chat_template,
+        overrides={key: value for key, value in rope.items() if value},
+        quiet=args.quiet,
+    )
