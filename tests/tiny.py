@@ -41,10 +41,12 @@ def _rope(kind="default", **more):
 
 
 def _vision(sections, vision, **text):
-    text |= _rope(mrope_section=sections)
+    # llama.cpp reads no epsilon for qwen2vl, so it must be too small to matter.
+    text |= _rope(mrope_section=sections) | {"rms_norm_eps": 1e-6}
     return {"text_config": text, "vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, **vision}}
 
 
+_DEEPSTACK = {"intermediate_size": 32, "deepstack_visual_indexes": [0]}
 _YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
@@ -59,10 +61,8 @@ DECODERS = {
     "qwen3": ("Qwen3ForCausalLM", _rope("yarn", attention_factor=0.8, **_YARN) | {"head_dim": 64}),
     "qwen2vl": ("Qwen2VLForConditionalGeneration", _vision([4, 6, 6], {"embed_dim": 32})),
     "qwen2.5vl": ("Qwen2_5_VLForConditionalGeneration", _vision([2, 9, 5], {"intermediate_size": 32})),
-    "qwen3vl": (
-        "Qwen3VLForConditionalGeneration",
-        _vision([8, 5, 3], {"intermediate_size": 32, "deepstack_visual_indexes": [0]}, head_dim=32),
-    ),
+    "qwen3vl": ("Qwen3VLForConditionalGeneration", _vision([6, 5, 5], _DEEPSTACK, head_dim=32)),
+    "qwen3vl-uneven": ("Qwen3VLForConditionalGeneration", _vision([8, 5, 3], _DEEPSTACK, head_dim=32)),
 }
 EMBEDDERS = {
     "bert": ("BertModel", _BERT),

@@ -1,0 +1,62 @@
+"""Real weights, against transformers."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from plait.convert import convert
+from plait.formats import open_checkpoint
+from plait.models import describe
+from tests.models.running import TOLERANCE, batch, every_row, reference, running
+from tests.tiny import nmse
+
+SENTENCES = ["A plait is three strands, crossed in turn.", "Rain is likely on Tuesday", "How do I braid hair?"]
+
+
+def load(kind, checkpoint):
+    model = kind.from_pretrained(checkpoint.path, dtype=torch.float32).requires_grad_(False)
+    return model, transformers.AutoTokenizer.from_pretrained(checkpoint.path)
+
+
+def test_smollm2(published, tmp_path):
+    checkpoint = published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, tokenizer = load(transformers.AutoModelForCausalLM, checkpoint)
+    ids = tokenizer.encode(" ".join(SENTENCES) + " The capital of France is")
+    exact = reference(model, input_ids=ids).logits[0]
+    rounded = reference(copy.deepcopy(model).bfloat16(), input_ids=ids).logits[0].float()
+    found = every_row(describe(checkpoint), ids)
+    assert nmse(found, exact) <= nmse(rounded, exact)
+    assert tokenizer.decode(found[-1].argmax()) == " Paris"
+    convert(checkpoint.path, tmp_path / "m.gguf", "F16")
+    assert nmse(every_row(describe(open_checkpoint(tmp_path / "m.gguf")), ids), exact) <= TOLERANCE
+
+
+@pytest.mark.parametrize("kind", [None, "F16"])
+def test_minilm_embeddings(published, tmp_path, kind):
+    checkpoint = published("sentence-transformers/all-MiniLM-L6-v2")
+    model, tokenizer = load(transformers.AutoModel, checkpoint)
+    if kind:
+        convert(checkpoint.path, tmp_path / "m.gguf", kind)
+    description = describe(open_checkpoint(tmp_path / "m.gguf") if kind else checkpoint)
+    assert (description.pooling, description.normalize, description.max_length) == ("mean", True, 256)
+    for ids in map(tokenizer.encode, SENTENCES):
+        found = every_row(description, ids).mean(axis=0)
+        expected = reference(model, input_ids=ids).last_hidden_state[0].mean(axis=0).numpy()
+        assert found @ expected / np.linalg.norm(found) / np.linalg.norm(expected) >= 0.9999
+
+
+def test_minilm_reranker(published):
+    checkpoint = published("cross-encoder/ms-marco-MiniLM-L6-v2")
+    model, tokenizer = load(transformers.AutoModelForSequenceClassification, checkpoint)
+    pairs = [tokenizer("What is a plait?", sentence) for sentence in SENTENCES]
+    spans = [
+        {"tokens": pair["input_ids"], "tags": pair["token_type_ids"], "seq": seq, "outputs": "first"}
+        for seq, pair in enumerate(pairs)
+    ]
+    with running(describe(checkpoint)) as context:
+        found = context.decode(batch(*spans)).logits
+    assert found == pytest.approx(np.array([reference(model, **pair).logits[0] for pair in pairs]), abs=5e-3)
+    assert found.argmax() == 0
