@@ -6,6 +6,8 @@ from collections.abc import Collection
 
 # Markers have these, but so do the keys, roles and switches that templates look for.
 _ORDINARY = frozenset(" \n_-./:\u2581")
+_ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
+_NAME = re.compile(r"""(?<=['"])\w+(?=['"])|(?<=\.)\w+""")
 _TAG = re.compile(r"<[^<>\s'\"]+>")
 
 
@@ -25,11 +27,15 @@ class Mask:
             for tag in set(_TAG.findall(source))
             if tag not in spelled and not any(marker in tag for marker in markers)
         }
+        # A template that writes a schema's keys as XML would make <s> of "s". Names that it reads itself must stay.
+        self._cores = {marker[1:-1] for marker in markers if len(marker) > 2} - _ROLES - set(_NAME.findall(source))
         self._hidden = re.compile("|".join(map(re.escape, [*self._tags, *bare, *signs])) or "(?!)")
         self._key = f"{int.from_bytes(os.urandom(8)):020d}"
         self._stand_in = re.compile(self._key + r"(\d{7})")
 
     def hide(self, text: str) -> str:
+        if text in self._cores:
+            return "".join(map(self._digits, text))
         return self._hidden.sub(self._swap, text)
 
     def reveal(self, text: str) -> str:
@@ -37,4 +43,7 @@ class Mask:
 
     def _swap(self, match: re.Match[str]) -> str:
         found = match[0]
-        return found if found in self._tags else f"{self._key}{ord(found[0]):07d}{found[1:]}"
+        return found if found in self._tags else self._digits(found[0]) + found[1:]
+
+    def _digits(self, character: str) -> str:
+        return f"{self._key}{ord(character):07d}"
