@@ -37,4 +37,5 @@ bench: $(STAMP)-peer
 $(STAMP)-%: | .venv/pyvenv.cfg
 	@echo "Installing plait's $* packages into .venv" >&2
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(if $(filter base,$*),,[$*])' >&2
+	@$(BIN)/python -m compileall -q src
 	@touch $@ $(STAMP)-base
