@@ -14,7 +14,7 @@ from plait.backends.base import Backend
 from plait.convert import quantizer
 from plait.engine.embedding import Embedder, Floats, Pooling, normalized
 from plait.engine.engine import Engine, longest_sequence
-from plait.engine.options import SamplingOptions, whole
+from plait.engine.options import SamplingOptions
 from plait.engine.progress import progress_bar
 from plait.engine.prompt import Prompt, PromptLike, prompt_parts
 from plait.engine.request import Request
@@ -24,6 +24,7 @@ from plait.errors import FileError, InputError, PlaitError, UnsupportedError
 from plait.formats import Checkpoint, open_checkpoint
 from plait.models import Description, describe
 from plait.runtime.capacity import kv_layout
+from plait.runtime.checks import whole
 from plait.runtime.context import Context
 from plait.text.tokenizer import Tokenizer
 
@@ -62,6 +63,7 @@ def load(
     micro_batch: int = 512,
     max_sequences: int = 64,
     chat_template: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> "Model":
     """Load a GGUF file, a Hugging Face folder, or a hub name such as `org/repo` or `org/repo:Q4_K_M`.
@@ -74,11 +76,13 @@ def load(
         micro_batch: The most prompt rows computed at once.
         max_sequences: The most answers generated at once; others wait.
         chat_template: Jinja source to use instead of the model's own.
+        overrides: GGUF settings to replace, named without the architecture, such as {"rope.freq_base": 1e6}.
         quiet: Print no notices or progress bars on stderr.
     """
     kv_layout(kv_type, ())
     if not isinstance(chat_template, str | None):
         raise InputError(f"chat_template must be a template's text, not {type(chat_template).__name__}")
+    _check_keywords("overrides", overrides)
     setup = Setup(
         None if context_size is None else whole("context_size", context_size, 1),
         whole("micro_batch", micro_batch, 1),
@@ -90,7 +94,7 @@ def load(
     recode = None if quant is None else quantizer(quant)
     backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else _notify)
     checkpoint = open_checkpoint(source)
-    description = describe(checkpoint, recode=recode)
+    description = describe(checkpoint, recode=recode, overrides=overrides)
     with ThreadPoolExecutor(1, "plait-tokenizer") as pool:
         tokenizer = pool.submit(read_tokenizer, checkpoint)
         backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
@@ -189,8 +193,7 @@ class Model:
     def request(self, prompt: PromptLike, options: SamplingOptions, *, continuing: bool = True) -> Request:
         """A checked request, for callers that hand it to `engine` themselves."""
         description = self.description
-        if not description.generates:
-            raise UnsupportedError(f"{self.name} cannot generate text: it is a model for embedding or reranking")
+        self._check_generates()
         rows = Prompt(prompt_parts(prompt, self.tokenizer), description.vocab_size, description.input_width)
         request = Request(rows, options, self.tokenizer, continuing=continuing)
         self.engine.check(request)
@@ -270,18 +273,22 @@ class Model:
 
     @cached_property
     def _embedder(self) -> Embedder:
-        # Embedding with a model that also generates must not disturb the engine's sequences.
-        context = self.context(self._context.size) if self.description.generates else self._context
+        # A decoder stores what it embeds, which must not disturb the engine's sequences.
+        context = self.context(self._context.size) if self.description.causal else self._context
         limit = min(longest_sequence(context), self._setup.context_size or self.description.max_length)
         return Embedder(context, self.tokenizer, limit)
+
+    def _check_generates(self) -> None:
+        if not self.description.generates:
+            raise UnsupportedError(f"{self.name} cannot generate text: it is a model for embedding or reranking")
 
     def _chat_requests(
         self, tools: Messages | None = None, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> Callable[[Messages], Request]:
+        self._check_generates()
         sampling = self.defaults.updated(options)
-        variables = {} if chat_template_kwargs is None else chat_template_kwargs
-        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
-            raise InputError("chat_template_kwargs must be a dict of the template's variables")
+        _check_keywords("chat_template_kwargs", chat_template_kwargs)
+        variables = chat_template_kwargs or {}
         if taken := variables.keys() & {"self", "messages", "tools"}:
             raise InputError(f"chat_template_kwargs cannot set {min(taken)!r}")
 
@@ -296,6 +303,11 @@ class Model:
     def _run_many(self, requests: Sequence[Request]) -> list[Reply]:
         with progress_bar("Generating", len(requests), shown=not self._setup.quiet) as advance:
             return complete(self.engine, requests, self._setup.max_sequences, advance)
+
+
+def _check_keywords(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise InputError(f"{name} must be a dict whose keys are names")
 
 
 def _each(name: str, values: Iterable[T], make: Callable[[T], R]) -> list[R]:

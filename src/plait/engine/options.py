@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from reprlib import repr as short
 from typing import Any
 
+from plait.batch import MAX_INT
 from plait.errors import InputError, UnsupportedError
+from plait.runtime.checks import whole
 
 MAX_CHOICES = 128
 MAX_STRINGS = 256
@@ -19,16 +21,7 @@ LARGE = 1e6
 Check = Callable[[str, Any], Any]
 
 
-def whole(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
-    """`value` as an int, if it is one from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
-        raise InputError(f"{name} must be a whole number of at least {low}, not {short(value)}")
-    if int(value) > high:
-        raise InputError(f"{name} must be at most {high}, not {short(value)}")
-    return int(value)
-
-
-def _whole(low: int, high: int = 2**63 - 1) -> Check:
+def _whole(low: int, high: int = MAX_INT) -> Check:
     return lambda name, value: whole(name, value, low, high)
 
 
