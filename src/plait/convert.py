@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from plait.errors import FileError, InputError, UnsupportedError
 from plait.formats import open_checkpoint
-from plait.models import describe
+from plait.models import describe, recognise
 from plait.models.weights import Recode
 from plait.quant.layouts import BF16, F16, F32, FLOATS, Q4_0, Q8_0, Layout
 from plait.quant.tensor import Tensor
@@ -66,7 +66,7 @@ def convert(
         raise FileError(f"{path} is a folder; name the file to write")
     if os.path.lexists(path) and not (overwrite and os.path.isfile(path)):
         raise FileError(f"{path} already exists; choose another name, or ask to overwrite it")
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, screen=recognise)
     recode, matrices = _recoder(layout, leftover=F16), set()
 
     def note(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Hub names, with the client's two calls replaced by ones that copy from a local folder."""
+"""Hub names, with the client's calls replaced by ones that copy from a local folder."""
 
 import shutil
 import subprocess
@@ -12,6 +12,7 @@ import pytest
 from plait.errors import FileError, UnsupportedError
 from plait.formats import open_checkpoint
 from plait.formats.selection import select
+from plait.models import recognise
 
 GGUFS = [
     "README.md",
@@ -64,7 +65,7 @@ def hub(tiny, tmp_path, monkeypatch):
     shutil.copy(tiny("llama").gguf, remote / "m[1]-F32.gguf")
     for name in ("pytorch_model.bin", "modeling.py", "consolidated.safetensors"):
         (remote / name).write_text("not needed")
-    state = SimpleNamespace(online=True, fetched=[], home=tmp_path / "cache" / "models--org--repo")
+    state = SimpleNamespace(online=True, fetched=[], remote=remote, home=tmp_path / "cache" / "models--org--repo")
 
     def model_info(repo, timeout):
         if not state.online:
@@ -82,6 +83,7 @@ def hub(tiny, tmp_path, monkeypatch):
         return str(snapshot)
 
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name, cache_dir: remote / name)
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     return state
@@ -95,6 +97,16 @@ def test_only_the_needed_files_are_fetched(hub):
     checkpoint = open_checkpoint("https://huggingface.co/org/repo")
     assert (checkpoint.kind, checkpoint.name) == ("hf", "org/repo") and checkpoint.tensors
     assert not {"pytorch_model.bin", "modeling.py", "consolidated.safetensors"} & set(hub.fetched)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    config = hub.remote / "config.json"
+    config.write_text(config.read_text().replace('"llama"', '"mamba"'))
+    with pytest.raises(UnsupportedError, match=r"org/repo: .*'mamba'"):
+        open_checkpoint("org/repo", screen=recognise)
+    assert not hub.fetched
+    config.write_text(config.read_text().replace('"mamba"', '"llama"'))
+    assert open_checkpoint("org/repo", screen=recognise).tensors
 
 
 def test_a_cached_model_opens_without_the_client(hub):

@@ -104,6 +104,22 @@ def test_older_configs_describe_the_same_model(tiny, name, older):
     assert changed(tiny(name).folder, older).fingerprint == tiny(name).description.fingerprint
 
 
+def test_a_vision_model_with_flat_settings_and_a_tied_head(tiny):
+    source = tiny("qwen2.5vl").folder
+    text = open_checkpoint(source).metadata["text_config"]
+    scaling = {"type": "mrope", "mrope_section": text["rope_parameters"]["mrope_section"]}
+    flat = text | {"model_type": "qwen2_5_vl", "text_config": None, "rope_parameters": None, "rope_theta": 500}
+    assert changed(source, flat | {"rope_scaling": scaling}).fingerprint == tiny("qwen2.5vl").description.fingerprint
+    tied = {"tie_word_embeddings": True, "text_config": text | {"tie_word_embeddings": False}}
+    assert changed(source, tied, {"lm_head.weight": None}).generates
+
+
+def test_an_override_can_turn_a_scaling_off(tiny):
+    plain = describe(open_checkpoint(tiny("qwen2-window").folder), overrides={"rope.scaling.type": "none"})
+    expected = changed(tiny("qwen2-window").folder, {"rope_parameters": {"rope_theta": 500}})
+    assert np.array_equal(every_row(plain, tokens(9)), every_row(expected, tokens(9)))
+
+
 def test_dynamic_ntk_runs_only_within_the_trained_length(tiny):
     scaling = {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}
     model = changed(tiny("llama").folder, {"rope_parameters": scaling, "max_position_embeddings": 20})

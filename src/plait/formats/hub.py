@@ -4,10 +4,12 @@ import glob
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from plait.errors import FileError, PlaitError
+from plait.errors import FileError, PlaitError, UnsupportedError
 from plait.formats.files import atomic_path, read_object
 from plait.formats.selection import select
 from plait.formats.settings import Settings
@@ -16,6 +18,9 @@ NAME = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[-.\w]*/\w[-.\w]
 # Beside the snapshots: which files the repository has. Without it, a file that another program had no use for
 # could not be told from one that does not exist.
 _LISTING = "plait-listing.json"
+
+# Is shown config.json before any weights are downloaded, and raises if they would be of no use.
+Screen = Callable[[Mapping[str, Any]], object]
 
 
 def _cache() -> Path:
@@ -31,12 +36,17 @@ def _target(snapshot: Path, needed: list[str]) -> Path:
     return snapshot / needed[0] if needed[0].lower().endswith(".gguf") else snapshot
 
 
-def _download(repo: str, tag: str | None, weights: bool, home: Path) -> Path:
+def _download(repo: str, tag: str | None, weights: bool, screen: Screen | None, home: Path) -> Path:
     import huggingface_hub
 
     info = huggingface_hub.model_info(repo, timeout=15)
     files = [file.rfilename for file in info.siblings or ()]
     needed = select(repo, files, tag, weights=weights)
+    if screen and "config.json" in needed:
+        try:
+            screen(read_object(Path(huggingface_hub.hf_hub_download(repo, "config.json", cache_dir=home.parent))))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{repo}: {error}") from None
     patterns = [glob.escape(file) for file in needed]
     snapshot = Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, cache_dir=home.parent))
     with suppress(FileError), atomic_path(home / _LISTING) as partial:
@@ -51,7 +61,7 @@ def _reason(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def fetch(repo: str, tag: str | None, *, weights: bool = True) -> Path:
+def fetch(repo: str, tag: str | None, *, weights: bool, screen: Screen | None) -> Path:
     """The local GGUF file or folder of a repository, downloading only what is needed and missing."""
     home = _cache() / f"models--{repo.replace('/', '--')}"
     with suppress(PlaitError):
@@ -59,7 +69,7 @@ def fetch(repo: str, tag: str | None, *, weights: bool = True) -> Path:
         needed = select(repo, listing.items("files", str), tag, weights=weights)
         return _target(home / "snapshots" / listing.text("snapshot"), needed)
     try:
-        return _download(repo, tag, weights, home)
+        return _download(repo, tag, weights, screen, home)
     except PlaitError:
         raise
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.

@@ -25,10 +25,13 @@ def _open_path(path: Path, weights: bool) -> Checkpoint:
     return read_folder(path, weights=weights)
 
 
-def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> Checkpoint:
+def open_checkpoint(
+    source: str | os.PathLike[str], *, weights: bool = True, screen: hub.Screen | None = None
+) -> Checkpoint:
     """Open a GGUF file, a folder, or a hub name such as `org/repo` or `org/repo:Q4_K_M`.
 
-    With `weights=False` a Hugging Face model's weights are neither downloaded nor listed.
+    With `weights=False` a Hugging Face model's weights are neither downloaded nor listed. `screen` sees a
+    repository's config.json before its weights are downloaded, and may refuse it.
     """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(f"a model is a path or a hub name, not {source!r}")
@@ -41,6 +44,6 @@ def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> 
     name = hub.NAME.fullmatch(source) if isinstance(source, str) else None
     if not name or name[1].lower().endswith((".gguf", ".safetensors")):
         raise FileError(f"{path} does not exist; a model is a GGUF file, a folder or a hub name such as org/repo")
-    path = hub.fetch(name[1], name[2], weights=weights)
+    path = hub.fetch(name[1], name[2], weights=weights, screen=screen)
     found = read_folder(path, weights=weights) if path.is_dir() else read_gguf(path)
     return replace(found, name=name[1] + (f":{name[2]}" if name[2] else ""))

@@ -24,6 +24,8 @@ _HARMLESS = (
     "vocab_size",
     "tensor_data_layout",
     "rope.scaling.finetuned",
+    # These are read where the scaling is YaRN, and mean nothing once it is overridden.
+    *(f"rope.scaling.yarn_{name}" for name in ("attn_factor", "ext_factor", "beta_fast", "beta_slow", "truncate")),
     "classifier.output_labels",
     "use_parallel_residual",
     "attention.layer_norm_epsilon",

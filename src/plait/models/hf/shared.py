@@ -98,8 +98,7 @@ def translate_encoder(draft: Draft, activation: str) -> None:
     if classifier and not draft.is_a("ForTokenClassification"):
         labels = config.section("id2label")
         settings["pooling_type"] = keys.POOLINGS.index("rank")
-        if classifier.rows <= len(labels.values) + 2:
-            settings["classifier.output_labels"] = [labels.text(str(i), f"LABEL_{i}") for i in range(classifier.rows)]
+        settings["classifier.output_labels"] = [labels.text(str(i), f"LABEL_{i}") for i in range(classifier.rows)]
     else:
         # The pooler and the heads of other tasks play no part in embeddings.
         settings["pooling_type"] = keys.POOLINGS.index("mean")

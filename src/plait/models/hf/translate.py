@@ -12,10 +12,12 @@ from plait.formats.files import read_object
 from plait.formats.settings import Settings
 from plait.models import keys
 from plait.models.families import FAMILIES
+from plait.models.family import Family
 from plait.models.hf.sentence_transformers import embedding_keys
 from plait.models.hf.source import Draft, Source
 from plait.quant.tensor import Tensor
 
+_LABEL = "config.json's "
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -37,13 +39,14 @@ def _renamed(source: Source, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     return result
 
 
-def _config(source: Source, whole: Settings, given: Mapping[str, Any]) -> Settings:
-    # A vision-language model keeps its text side's settings in a section of their own.
-    given = {**given, **whole.section("text_config").values}
+def _config(source: Source, given: Mapping[str, Any]) -> Settings:
+    whole = Settings(given, _LABEL)
+    # A vision-language model keeps its text side's settings in a section of their own. Either part may tie the head.
+    given = {**given, **whole.section("text_config").values, "architectures": whole.get("architectures", [])}
+    if whole.flag("tie_word_embeddings", False):
+        given["tie_word_embeddings"] = True
     aliased = {new: given[old] for old, new in source.aliases.items() if given.get(old) is not None}
-    return Settings(
-        {**source.defaults, **aliased, **given, "architectures": whole.get("architectures", [])}, whole.label
-    )
+    return Settings({**source.defaults, **aliased, **given}, _LABEL)
 
 
 def _sampling_keys(folder: Path) -> dict[str, Any]:
@@ -57,24 +60,29 @@ def _sampling_keys(folder: Path) -> dict[str, Any]:
     return {keys.SAMPLING[name]: value for name, value in found.items()}
 
 
-def translate(checkpoint: Checkpoint) -> Checkpoint:
-    """The result has no tokenizer keys."""
-    config = Settings(checkpoint.metadata, "config.json's ")
+def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
+    """The kind of model that a config.json describes. This can refuse one before its weights are at hand."""
+    config = Settings(values, _LABEL)
     for key in ("quantization_config", "quantization"):
         if key in config:
             method = config.section(key).text("quant_method", key)
             raise UnsupportedError(f"weights quantized with {method!r} are not supported; use the original or a GGUF")
     sources = {source.model_type: (family, source) for family in FAMILIES.values() for source in family.sources}
-    family, source = config.choice("model_type", sources)
+    return config.choice("model_type", sources)
 
-    draft = Draft(_config(source, config, checkpoint.metadata), _renamed(source, checkpoint.tensors))
+
+def translate(checkpoint: Checkpoint) -> Checkpoint:
+    """The result has no tokenizer keys."""
+    family, source = recognise(checkpoint.metadata)
+    draft = Draft(_config(source, checkpoint.metadata), _renamed(source, checkpoint.tensors))
     source.translate(draft)
     pooling, embedding = embedding_keys(checkpoint.path)
     if pooling:
         draft.settings["pooling_type"] = keys.POOLINGS.index(pooling)
     metadata = {
         "general.architecture": family.architecture,
-        "general.name": checkpoint.name,
+        # A folder's name need not be valid Unicode.
+        "general.name": checkpoint.name.encode(errors="replace").decode(),
         **_sampling_keys(checkpoint.path),
         **{f"{family.architecture}.{key}": value for key, value in draft.settings.items()},
         **embedding,
