@@ -1,0 +1,104 @@
+"""The CPU's side of the contract in backends/base.py."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.base import Progress
+from plait.backends.cpu import system
+from plait.backends.cpu.isa import choose
+from plait.backends.cpu.jit import Jit
+from plait.backends.cpu.kernels.attention import SEGMENT
+from plait.backends.cpu.kernels.matmul import BAND
+from plait.backends.cpu.lower import Lowering, matrices
+from plait.backends.cpu.pages import Pages
+from plait.backends.cpu.program import Program, Register
+from plait.backends.cpu.threads import Team
+from plait.backends.cpu.weights import Weights
+from plait.errors import InputError
+from plait.graph.graph import Graph
+from plait.graph.state import Paged
+from plait.graph.step import Step
+from plait.quant.layouts import Layout
+
+MOST_THREADS = 1024
+# Up to this many rows, each segment of attention is an item of its own, so that a lone row keeps all cores busy.
+_SPLIT_ROWS = 16
+
+
+class CpuBackend:
+    def __init__(
+        self, threads: int | None = None, isa: str | None = None, notify: Callable[[str], None] | None = None
+    ) -> None:
+        if threads is not None and not 1 <= threads <= MOST_THREADS:
+            raise InputError(f"threads must be from 1 to {MOST_THREADS}, not {threads}")
+        self.threads = threads or system.default_threads()
+        self.isa = choose(isa)
+        self.jit = Jit(self.isa, notify)
+        self.weights = Weights(self.jit, self.threads)
+        self.team = Team(self.jit, self.threads)
+        self.turn = threading.Lock()
+
+    def load(self, graph: Graph, progress: Progress | None = None) -> None:
+        with self.turn:
+            self.weights.load(matrices(graph), progress)
+
+    def free_bytes(self) -> int:
+        return system.free_memory()
+
+    def storage(self, states: Sequence[Paged], pages: int, kv_type: Layout) -> "CpuStorage":
+        return CpuStorage(self, {state: Pages(state, pages, kv_type) for state in states})
+
+    def close(self) -> None:
+        # A plan holds the weights that it reads, so they go with the last one, and never from under a step.
+        with self.turn:
+            self.team.close()
+            self.weights = Weights(self.jit, self.threads)
+
+
+class CpuStorage:
+    def __init__(self, backend: CpuBackend, pages: dict[Paged, Pages]) -> None:
+        self._backend, self._pages = backend, pages
+
+    def plan(self, graph: Graph) -> "CpuPlan":
+        self._backend.load(graph)
+        return CpuPlan(self._backend, graph, Lowering(graph, self._backend.jit, self._backend.weights, self._pages))
+
+    def copy(self, source: int, target: int) -> None:
+        for pages in self._pages.values():
+            pages.copy(source, target)
+
+    def read(self, state: Paged, pages: Sequence[int]) -> NDArray[np.uint8]:
+        return self._pages[state].read(pages)
+
+    def write(self, state: Paged, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        self._pages[state].write(pages, rows)
+
+
+class CpuPlan:
+    def __init__(self, backend: CpuBackend, graph: Graph, lowering: Lowering) -> None:
+        self._backend = backend
+        self._outputs = {name: (node, lowering.buffers[node]) for name, node in graph.outputs.items()}
+        self._results = dict(self._outputs.values())
+        self.program = Program(lowering.calls, self._results.values(), backend.threads)
+
+    def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
+        rows, outputs = len(step.tokens), len(step.outputs)
+        runs = step.runs.repeat(step.runs[:, 1], axis=0)
+        splits = -(-max(step.ends.tolist()) // SEGMENT) if rows <= _SPLIT_ROWS else 1
+        arrays = (step.tokens, step.embeddings, step.positions, step.tags, step.indices, step.ends, runs, step.pages)
+        addresses = [array.ctypes.data for array in (*arrays, step.outputs)]
+        counts = [rows, outputs, -(-rows // BAND), -(-outputs // BAND), splits, rows * splits]
+        results = {
+            node: np.empty((outputs if node.cropped else rows, buffer.size // 4), np.float32)
+            for node, buffer in self._results.items()
+        }
+        with self._backend.turn:
+            self.program.registers[: len(Register)] = addresses + counts
+            for node, buffer in self._results.items():
+                self.program.place(buffer, results[node].ctypes.data)
+            self.program.fit()
+            self._backend.team.run(*self.program.addresses)
+        return {name: np.ascontiguousarray(results[node][:, : node.width]) for name, (node, _) in self._outputs.items()}

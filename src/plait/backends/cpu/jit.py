@@ -1,0 +1,133 @@
+"""Compile kernels to object code, keep it in the user's cache folder, and load it."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.cpu.isa import Isa, host_machine
+from plait.backends.cpu.kernel import KernelFunction, trace
+
+_NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_IN_ORDER = (ctypes.c_int64 * 32)(*range(32))
+_DIGEST_BYTES = 32
+
+
+def target_machine(isa: Isa, triple: str | None = None) -> Any:
+    """A code generator that uses only the set's instructions, for this machine or for `triple`."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple or llvm.get_process_triple())
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return target.create_target_machine(features=features, opt=2, jit=True)
+
+
+def optimise(source: str, machine: Any) -> Any:
+    """Only tidying passes run: kernels are already vectorised and unrolled, in the order that fits the registers."""
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PLAIT_CACHE_DIR"):
+        return Path(chosen) / "kernels"
+    import platformdirs
+
+    return platformdirs.user_cache_path("plait", appauthor=False) / "kernels"
+
+
+def _source_digest() -> str:
+    """Covers every file that a kernel's code can depend on."""
+    package = Path(__file__).parents[2]
+    digest = hashlib.sha256()
+    for path in sorted(
+        [*Path(__file__).parent.rglob("*.py"), package / "quant/layouts.py", package / "graph/state.py"]
+    ):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class Native:
+    """A loaded kernel."""
+
+    def __init__(self, address: int, engine: Any) -> None:
+        self.address = address
+        self._engine = engine  # owns the code
+        self._function = _NATIVE(address)
+
+    def __call__(self, *arguments: int | NDArray[Any], thread: int = 0) -> None:
+        """Run item 0 on this thread, without the GIL."""
+        numbers = [value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments]
+        self._function(_IN_ORDER, (ctypes.c_int64 * len(numbers))(*numbers), 0, thread)
+
+
+class Jit:
+    def __init__(self, isa: Isa, notify: Callable[[str], None] | None = None) -> None:
+        self.isa = isa
+        self._notify = notify
+        self._machine = target_machine(isa)
+        # The engine takes over the code generator that it is given.
+        empty = llvm.parse_assembly("")
+        self._engine = llvm.create_mcjit_compiler(empty, target_machine(isa))
+        self._folder = cache_folder()
+        self._key = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info, self._machine.triple, isa.features)
+        self._loaded: dict[tuple[Any, ...], Native] = {}
+        self._lock = threading.Lock()
+
+    def kernel(self, function: KernelFunction, **settings: Any) -> Native:
+        """`function`, compiled with these keyword parameters. Their `repr` must tell them apart."""
+        key = (function, *settings.items())
+        with self._lock:
+            if key not in self._loaded:
+                self._loaded[key] = self._load(function, settings)
+            return self._loaded[key]
+
+    def _load(self, function: KernelFunction, settings: Mapping[str, Any]) -> Native:
+        identity = repr((self._key, host_machine(), function.__module__, function.__name__, settings))
+        name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+        code = self._read(name)
+        if code is None:
+            if self._notify:
+                self._notify("compiling kernels for this machine; they are kept for next time")
+                self._notify = None
+            code = self._machine.emit_object(optimise(trace(function, settings, name, self.isa), self._machine))
+            self._write(name, code)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        return Native(self._engine.get_function_address(name), self._engine)
+
+    def _read(self, name: str) -> bytes | None:
+        """The cached code, if it is there and whole."""
+        try:
+            stored = (self._folder / name).read_bytes()
+        except OSError:
+            return None
+        code = stored[_DIGEST_BYTES:]
+        return code if stored[:_DIGEST_BYTES] == hashlib.sha256(name.encode() + code).digest() else None
+
+    def _write(self, name: str, code: bytes) -> None:
+        # A cache that cannot be written costs only the time to compile again.
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+                draft = Path(folder, name)
+                draft.write_bytes(hashlib.sha256(name.encode() + code).digest() + code)
+                draft.replace(self._folder / name)

@@ -1,0 +1,151 @@
+"""Products of weight panels and rows, and the other kernels that read or write panels.
+
+A packed matrix is [panels, blocks, panel * block bytes]. Prepared activations are [chunks, rows, chunk bytes],
+where a chunk is CHUNK columns, so that one unpacked chunk of a panel meets all the rows as a single stream.
+"""
+
+from collections.abc import Iterator
+
+from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row
+from plait.backends.cpu.kernels.panels import Format, format_of
+from plait.backends.cpu.simd import Pointer, Value, f32, i64, u8, u32
+from plait.quant.layouts import Layout
+
+CHUNK = 256
+# The most rows in one item. More would push their totals out of the fastest cache.
+BAND = 128
+# Holds an unpacked chunk and a band's totals, for the widest panel.
+SCRATCH_BYTES = (CHUNK + BAND) * 32 * 4
+# How far ahead of its use a weight is asked for, in bytes.
+_AHEAD = 2048
+
+
+def pack(k: Kernel, source: Bytes, target: Bytes, panels: Int, blocks: Int, *, layout: Layout) -> None:
+    """Interleave whole panels of rows, given as the file has them."""
+    form, panel = format_of(layout, k.isa), k.isa.panel
+    for index in k.range(panels):
+        start = index * blocks * (panel * form.block_bytes)
+        for block in k.range(blocks):
+            for row in k.range(panel):
+                origin = source + start + (row * blocks + block) * form.block_bytes
+                form.pack(k, origin, target + start + block * (panel * form.block_bytes), row)
+
+
+def lookup(
+    k: Kernel,
+    table: Bytes,
+    blocks: Int,
+    indices: Ints,
+    stride: Int,
+    embeddings: Floats,
+    scale: Float,
+    out: Row,
+    *,
+    layout: Layout,
+    width: int,
+) -> None:
+    """Unpack the row of `table` that `indices[item * stride]` names. Index -1 - i is row i of `embeddings`."""
+    form, panel = format_of(layout, k.isa), k.isa.panel
+    index = indices[k.item * stride].to(i64)
+    with k.when(index < 0):
+        for column, lanes in k.chunks(width):
+            out[column] = embeddings.load((-1 - index) * width + column, lanes)
+    with k.when(index >= 0):
+        for block in k.range(blocks):
+            source = table + (index // panel * blocks + block) * (panel * form.block_bytes)
+            target = out + block * form.block
+            for group in range(form.block // form.group):
+                for weights in form.weights(form.unpack(k, source, group, index % panel, 1)):
+                    target[0] = weights * scale
+                    target += weights.lanes
+
+
+def prepare(k: Kernel, x: Row, out: Bytes, rows: Int, *, layout: Layout, width: int) -> None:
+    """Put a row in the form that `multiply` reads, padded with zeros to a multiple of 32 columns."""
+    form = format_of(layout, k.isa)
+    for column, lanes in k.chunks(width, 32):
+        values = x.load(column, 32)
+        if lanes < 32:
+            values = (k.lane_numbers(32) < lanes).select(values, 0)
+        place = (rows * (column // CHUNK) + k.item) * (CHUNK // 32) + column % CHUNK // 32
+        form.prepare(values, out + place * form.activation_bytes)
+
+
+def multiply(
+    k: Kernel,
+    weights: Bytes,
+    panels: Int,
+    blocks: Int,
+    x: Bytes,
+    rows: Int,
+    out: Floats,
+    stride: Int,
+    scratch: Row,
+    *,
+    layout: Layout,
+) -> None:
+    """One panel times one band of rows."""
+    form, panel = format_of(layout, k.isa), k.isa.panel
+    band, index = k.item // panels, k.item % panels
+    source = weights + index * blocks * (panel * form.block_bytes)
+    target = out + band * BAND * stride + index * panel
+    with k.when(rows.equals(1)):
+        target[0] = _one_row(k, form, source, blocks, x)
+    with k.when(rows > 1):
+        count = (rows - band * BAND).min(BAND)
+        totals = scratch + CHUNK * panel
+        for row in k.range(count):
+            totals[row * panel] = k.constant(0, f32, panel)
+        chunk_blocks, chunk_bytes = CHUNK // form.block, CHUNK // 32 * form.activation_bytes
+        for first in k.range(0, blocks, chunk_blocks):
+            held = (blocks - first).min(chunk_blocks)
+            _unpack_chunk(k, form, source + first * (panel * form.block_bytes), held, scratch.view(u32))
+            activations = x + (first // chunk_blocks * rows + band * BAND) * chunk_bytes
+            for row, size in k.tiles(count, form.rows):
+                pointers = [activations + (row + i) * chunk_bytes for i in range(size)]
+                _tile(k, form, scratch.view(u32), held * (form.block // 32), pointers, totals + row * panel)
+        for row in k.range(count):
+            target[row * stride] = totals.load(row * panel, panel)
+
+
+def _groups(k: Kernel, form: Format, block: Pointer) -> Iterator[tuple[int, Iterator[Value]]]:
+    """Each group of a panel's block, as its first column and its lines, asking for later weights on the way."""
+    size, groups = k.isa.panel * form.block_bytes, form.block // form.group
+    wanted = range(_AHEAD, _AHEAD + size, 64)
+    for group in range(groups):
+        for offset in wanted[group * len(wanted) // groups : (group + 1) * len(wanted) // groups]:
+            block.view(u8).prefetch(offset)
+        yield group * form.group, form.unpack(k, block, group, 0, k.isa.panel)
+
+
+def _one_row(k: Kernel, form: Format, source: Pointer, blocks: Value, x: Pointer) -> Value:
+    """With nothing to reuse them for, weights go from memory straight into the product."""
+    total = k.zeros(k.isa.panel)
+    for block in k.range(blocks):
+        activations = x + block * (form.block // 32 * form.activation_bytes)
+        for column, lines in _groups(k, form, source + block * (k.isa.panel * form.block_bytes)):
+            form.multiply(k, lines, column % 32, [activations + column // 32 * form.activation_bytes], [total])
+    return total
+
+
+def _unpack_chunk(k: Kernel, form: Format, source: Pointer, blocks: Value, unpacked: Pointer) -> None:
+    panel = k.isa.panel
+    for block in k.range(blocks):
+        target = unpacked + block * (form.block // form.group * form.lines * panel)
+        for _, lines in _groups(k, form, source + block * (panel * form.block_bytes)):
+            for line in lines:
+                target[0] = line.view(u32)
+                target += panel
+
+
+def _tile(k: Kernel, form: Format, unpacked: Pointer, steps: Value, rows: list[Pointer], totals: Pointer) -> None:
+    """Add `steps` times 32 unpacked columns to a few rows' totals."""
+    panel = k.isa.panel
+    sums = [k.variable(totals.load(i * panel, panel)) for i in range(len(rows))]
+    for step in k.range(steps):
+        for column in range(0, 32, form.group):
+            start = unpacked + (step * 32 + column) // form.group * (form.lines * panel)
+            lines = (start.load(line * panel, panel) for line in range(form.lines))
+            form.multiply(k, lines, column, [row + step * form.activation_bytes for row in rows], sums)
+    for i, total in enumerate(sums):
+        totals[i * panel] = total

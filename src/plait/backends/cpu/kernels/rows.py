@@ -1,0 +1,109 @@
+"""Kernels whose item is one row. Consecutive ones run back to back on a row, while it is in the cache."""
+
+import math
+from collections.abc import Callable
+
+from plait.backends.cpu.kernel import LANES, Float, Floats, Ints, Kernel, Row
+from plait.backends.cpu.kernels import numerics
+from plait.backends.cpu.simd import Index, Value, f32, i32, i64
+
+
+def padded(width: int) -> int:
+    """The floats from one row of a buffer to the next. Kernels may read and spoil the columns past `width`."""
+    return -(-width // LANES) * LANES
+
+
+def _mean(k: Kernel, width: int, term: Callable[[Index, int], Value]) -> Value:
+    total, rest = k.zeros(LANES), k.zeros(1)
+    for column, lanes in k.chunks(width):
+        if lanes == LANES:
+            total += term(column, lanes)
+        else:
+            rest += term(column, lanes).sum()
+    return (total.sum() + rest) / width
+
+
+def norm(k: Kernel, x: Row, weight: Floats, eps: Float, out: Row, *, width: int, group: int, center: bool) -> None:
+    for start in k.range(0, width, group):
+        values = x + start
+        if center:
+            mean = _mean(k, group, values.load)
+            for column, lanes in k.chunks(group):
+                out[start + column] = values.load(column, lanes) - mean
+            values = out + start
+
+        def square(column: Index, lanes: int, load: Callable[[Index, int], Value] = values.load) -> Value:
+            value = load(column, lanes)
+            return value * value
+
+        factor = 1 / (_mean(k, group, square) + eps).math("sqrt")
+        for column, lanes in k.chunks(group):
+            out[start + column] = values.load(column, lanes) * factor * weight.load(column, lanes)
+
+
+def add_bias(k: Kernel, x: Row, bias: Floats, out: Row, *, width: int, group: int) -> None:
+    for start in k.range(0, width, group):
+        for column, lanes in k.chunks(group):
+            out[start + column] = x.load(start + column, lanes) + bias.load(column, lanes)
+
+
+def activate(k: Kernel, x: Row, out: Row, *, width: int, kind: str) -> None:
+    functions: dict[str, Callable[[Value], Value]] = {
+        "silu": lambda v: v * numerics.sigmoid(k, v),
+        "gelu": lambda v: v * numerics.normal_cdf(k, v),
+        "gelu_tanh": lambda v: v * numerics.sigmoid(k, math.sqrt(8 / math.pi) * v * k.fma(v * v, 0.044715, 1)),
+        "relu": lambda v: v.max(0),
+        "sigmoid": lambda v: numerics.sigmoid(k, v),
+        "tanh": lambda v: 2 * numerics.sigmoid(k, 2 * v) - 1,
+    }
+    for column, lanes in k.chunks(width, 2 * k.isa.lanes):
+        out[column] = functions[kind](x.load(column, lanes))
+
+
+def scale(k: Kernel, x: Row, factor: Float, out: Row, *, width: int) -> None:
+    for column, lanes in k.chunks(width):
+        out[column] = x.load(column, lanes) * factor
+
+
+def combine(k: Kernel, x: Row, y: Row, out: Row, *, width: int, kind: str) -> None:
+    for column, lanes in k.chunks(width):
+        a, b = x.load(column, lanes), y.load(column, lanes)
+        out[column] = a + b if kind == "add" else a * b
+
+
+def crop(k: Kernel, x: Floats, outputs: Ints, out: Row, *, width: int) -> None:
+    source = x + outputs[k.item].to(i64) * padded(width)
+    for column, lanes in k.chunks(width):
+        out[column] = source.load(column, lanes)
+
+
+def angles(
+    k: Kernel, positions: Ints, frequencies: Floats, axes: Ints, magnitude: Float, out: Row, *, pairs: int
+) -> None:
+    for pair, lanes in k.chunks(pairs, k.isa.lanes):
+        position = k.constant(0, i32)
+        for axis in range(4):
+            position = axes.load(pair, lanes).equals(axis).select(positions[k.item * 4 + axis], position)
+        cos, sin = numerics.cos_sin(k, position.to(f32) * frequencies.load(pair, lanes))
+        out[pair], out[pairs + pair] = cos * magnitude, sin * magnitude
+
+
+def rotate(k: Kernel, x: Row, turns: Row, out: Row, *, width: int, head: int, pairs: int, adjacent: bool) -> None:
+    for start in k.range(0, width, head):
+        source, target = x + start, out + start
+        for pair, lanes in k.chunks(pairs, k.isa.lanes):
+            if adjacent:
+                both = source.load(2 * pair, 2 * lanes)
+                a, b = both[0::2], both[1::2]
+            else:
+                a, b = source.load(pair, lanes), source.load(pairs + pair, lanes)
+            cos, sin = turns.load(pair, lanes), turns.load(pairs + pair, lanes)
+            a, b = a * cos - b * sin, b * cos + a * sin
+            if not adjacent:
+                target[pair], target[pairs + pair] = a, b
+            elif lanes == 1:
+                target[2 * pair], target[2 * pair + 1] = a, b
+            else:
+                target[2 * pair] = a.shuffle([i // 2 + i % 2 * lanes for i in range(2 * lanes)], b)
+        for column, lanes in k.chunks(head - 2 * pairs):
+            target[2 * pairs + column] = source.load(2 * pairs + column, lanes)

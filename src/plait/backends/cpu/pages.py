@@ -1,0 +1,47 @@
+"""The arrays that hold one state's keys and values, in the layout that kernels/attention.py describes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.cpu import system
+from plait.errors import UnsupportedError
+from plait.graph.state import PAGE, Paged
+from plait.quant.layouts import F16, Q8_0, Layout
+
+
+class Pages:
+    def __init__(self, state: Paged, capacity: int, kv_type: Layout) -> None:
+        widths = (state.key_width, state.value_width)
+        if kv_type not in (F16, Q8_0) or any(width % kv_type.block for width in widths):
+            raise UnsupportedError(f"cannot keep keys {widths[0]} wide and values {widths[1]} wide as {kv_type}")
+        self.capacity, self.kv_type = capacity, kv_type
+        shapes = [(state.heads, capacity, PAGE * kv_type.row_bytes(width)) for width in widths]
+        self.keys, self.values = (system.reserve(a * b * c, dense=False).reshape(a, b, c) for a, b, c in shapes)
+
+    def copy(self, source: int, target: int) -> None:
+        for array in (self.keys, self.values):
+            array[:, target] = array[:, source]
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        halves = (self.keys[:, list(pages)][..., self._key_order()], self.values[:, list(pages)])
+        # [heads, pages, PAGE * bytes] -> [rows, heads * bytes]
+        rows = [half.reshape(len(half), len(pages) * PAGE, half.shape[2] // PAGE).swapaxes(0, 1) for half in halves]
+        return np.concatenate([half.reshape(len(half), half.shape[1] * half.shape[2]) for half in rows], axis=1)
+
+    def write(self, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        heads, _, key_page = self.keys.shape
+        halves = np.split(rows, [heads * key_page // PAGE], axis=1)
+        for array, half in zip((self.keys, self.values), halves, strict=True):
+            size = array.shape[2]
+            paged = half.reshape(len(rows), heads, size // PAGE).swapaxes(0, 1).reshape(heads, len(pages), size)
+            array[:, list(pages)] = paged[..., np.argsort(self._key_order())] if array is self.keys else paged
+
+    def _key_order(self) -> NDArray[np.intp]:
+        """Where a page of keys keeps each byte of its rows."""
+        row, byte = np.indices((PAGE, self.keys.shape[2] // PAGE))
+        within = byte % self.kv_type.block_bytes
+        # A block starts with a float16; Q8_0's codes follow it.
+        order: NDArray[np.intp] = np.where(within < 2, (byte - within) * PAGE + 2 * row + within, byte * PAGE + row)
+        return order.ravel()

@@ -1,0 +1,100 @@
+"""All that differs between Linux, macOS and Windows: counting cores and memory, reserving pages, yielding."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.errors import NoRoomError
+
+_HUGE_PAGE = 2 << 20
+_MAP_NORESERVE = 0x4000
+
+
+def _fields(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control groups and their ancestors, in versions 2 and 1. A limit on any of them binds it."""
+    for line in _fields(root / "proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / (controller if controllers else "") / folder
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """How many cores' time a container allows, rounded up."""
+    quotas = []
+    for group in _cgroups(root, "cpu"):
+        limit = _fields(group / "cpu.max") or _fields(group / "cpu.cfs_quota_us") + _fields(group / "cpu.cfs_period_us")
+        if len(limit) == 2 and limit[0].isdigit():
+            quotas.append(math.ceil(int(limit[0]) / int(limit[1])))
+    return min(quotas, default=None)
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """The least of physical cores, affinity and quota."""
+    if sys.platform == "linux":
+        # Hyperthreads of one core list the same siblings.
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({tuple(_fields(root / topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    else:
+        import psutil
+
+        cores = psutil.cpu_count(logical=False) or 1
+    return max(1, min(cores, cpu_quota(root) or cores))
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be used without swapping or passing a container's limit."""
+    import psutil
+
+    free = [psutil.virtual_memory().available]
+    for group in _cgroups(root, "memory"):
+        limit = _fields(group / "memory.max") or _fields(group / "memory.limit_in_bytes")
+        used = _fields(group / "memory.current") or _fields(group / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            # Cached files count as used, but give way.
+            words = _fields(group / "memory.stat")
+            counts = dict(zip(words[::2], words[1::2], strict=False))
+            cached = sum(int(counts.get(name, 0)) for name in ("active_file", "inactive_file"))
+            free.append(int(limit[0]) - int(used[0]) + cached)
+    return max(0, min(free))
+
+
+def reserve(size: int, dense: bool) -> NDArray[np.uint8]:
+    """Zeroed, page-aligned bytes that cost memory only once touched. If `dense`, all will be, so huge pages pay."""
+    slack = _HUGE_PAGE if dense and size >= _HUGE_PAGE else 0
+    try:
+        if sys.platform == "win32":
+            region = mmap.mmap(-1, size + slack + 1)
+        else:
+            lazy = _MAP_NORESERVE if sys.platform == "linux" else 0
+            region = mmap.mmap(-1, size + slack + 1, flags=mmap.MAP_PRIVATE | lazy)
+    except (OSError, OverflowError) as error:
+        raise NoRoomError(f"cannot reserve {size / 1e6:,.0f} MB of memory: {error}") from None
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # kernels built without huge pages refuse the hint
+            region.madvise(mmap.MADV_HUGEPAGE if dense else mmap.MADV_NOHUGEPAGE)
+    array = np.frombuffer(region, np.uint8)
+    start = -array.ctypes.data % slack if slack else 0
+    return array[start : start + size]
+
+
+def yield_address() -> int:
+    """The native function by which a waiting thread offers its core to another."""
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,53 @@
+"""Persistent threads that spin in native code between steps, and sleep in Python when none comes."""
+
+import threading
+import weakref
+from queue import SimpleQueue
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.cpu import system
+from plait.backends.cpu.jit import Jit, Native
+from plait.backends.cpu.kernels import step
+
+
+def _follow(kernel: Native, control: NDArray[np.int64], thread: int, alarm: SimpleQueue[bool]) -> None:
+    while alarm.get():
+        kernel(control, thread=thread)
+
+
+def _dismiss(workers: list[threading.Thread], alarms: list[SimpleQueue[bool]]) -> None:
+    for alarm in alarms:
+        alarm.put(False)
+    # Their code is unmapped as the interpreter shuts down, so none may still be spinning in it.
+    for worker in workers:
+        if worker is not threading.current_thread():
+            worker.join()
+
+
+class Team:
+    """`count` threads, of which the caller of `run` is one."""
+
+    def __init__(self, jit: Jit, count: int) -> None:
+        self.count = count
+        self._lead = jit.kernel(step.lead)
+        self._control = system.reserve(8 * step.CONTROL_WORDS, dense=False).view(np.int64)
+        self._control[[step.THREADS, step.YIELD]] = count, system.yield_address()
+        self._address = self._control.ctypes.data
+        self._alarms: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(count - 1)]
+        workers: list[threading.Thread] = []
+        self.close = weakref.finalize(self, _dismiss, workers, self._alarms)
+        for thread, alarm in enumerate(self._alarms, 1):
+            arguments = (jit.kernel(step.follow), self._control, thread, alarm)
+            worker = threading.Thread(target=_follow, args=arguments, name=f"plait-cpu-{thread}", daemon=True)
+            worker.start()
+            workers.append(worker)
+
+    def run(self, program: int, registers: int) -> None:
+        """Run the program at this address. Callers must take turns."""
+        for alarm in self._alarms:
+            # A thread that is about to stop spinning finds the alarm already set, so none sleeps through a step.
+            if alarm.empty():
+                alarm.put(True)
+        self._lead(self._address, program, registers)
