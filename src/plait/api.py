@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
@@ -22,7 +22,7 @@ from plait.engine.results import Reply
 from plait.engine.waiting import Stream, complete
 from plait.errors import FileError, InputError, PlaitError, UnsupportedError
 from plait.formats import Checkpoint, open_checkpoint
-from plait.models import Description, describe
+from plait.models import Description, describe, recognise
 from plait.runtime.capacity import kv_layout
 from plait.runtime.checks import whole
 from plait.runtime.context import Context
@@ -93,12 +93,10 @@ def load(
     )
     recode = None if quant is None else quantizer(quant)
     backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else _notify)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, screen=recognise)
     description = describe(checkpoint, recode=recode, overrides=overrides)
-    with ThreadPoolExecutor(1, "plait-tokenizer") as pool:
-        tokenizer = pool.submit(read_tokenizer, checkpoint)
-        backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
-    return Model(checkpoint.name, description, backend, tokenizer, setup)
+    backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
+    return Model(checkpoint, description, backend, setup)
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -125,17 +123,14 @@ class Model:
     `options` are those of `SamplingOptions`; see docs/sampling.md.
     """
 
-    def __init__(
-        self, name: str, description: Description, backend: Backend, tokenizer: Future[Tokenizer], setup: Setup
-    ) -> None:
-        self.name = name
+    def __init__(self, checkpoint: Checkpoint, description: Description, backend: Backend, setup: Setup) -> None:
+        self.name = checkpoint.name
         self.description = description
         self.backend = backend
         try:
-            self.defaults = SamplingOptions().updated(description.sampling)
+            self._tokenizer: Tokenizer | PlaitError = read_tokenizer(checkpoint)
         except PlaitError as error:
-            raise FileError(f"{name} has a default that cannot be used: {error}") from None
-        self._tokenizer = tokenizer
+            self._tokenizer = error.with_traceback(None)
         self._setup = setup
         self._contexts: WeakSet[Context] = WeakSet()
         self._lock = threading.Lock()  # keeps a new context from slipping past `close`
@@ -147,7 +142,22 @@ class Model:
     @property
     def tokenizer(self) -> Tokenizer:
         """A tokenizer that cannot be read raises here, not in `load`, as `context` works without one."""
-        return self._tokenizer.result()
+        if isinstance(self._tokenizer, PlaitError):
+            raise copy(self._tokenizer)
+        return self._tokenizer
+
+    @property
+    def defaults(self) -> SamplingOptions:
+        return self.options({})
+
+    def options(self, given: Mapping[str, object]) -> SamplingOptions:
+        """The given options, checked, over the defaults in the model's files."""
+        own = {name: value for name, value in self.description.sampling.items() if given.get(name) is None}
+        try:
+            defaults = SamplingOptions().updated(own)
+        except PlaitError as error:
+            raise FileError(f"{self.name} sets a default that you must override: {error}") from None
+        return defaults.updated(given)
 
     @cached_property
     def template(self) -> "ChatTemplate":
@@ -171,7 +181,7 @@ class Model:
     def generate(self, prompt: PromptLike, *, stream: Literal[True], **options: Any) -> Stream: ...
     def generate(self, prompt: PromptLike, *, stream: bool = False, **options: Any) -> Reply | Stream:
         """Continue text, token ids, or a list mixing those with arrays of embedding rows, [rows, input width]."""
-        return self._run(self.request(prompt, self.defaults.updated(options)), stream)
+        return self._run(self.request(prompt, self.options(options)), stream)
 
     @overload
     def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
@@ -183,7 +193,7 @@ class Model:
 
     def generate_many(self, prompts: Iterable[PromptLike], **options: Any) -> list[Reply]:
         """`generate` for each prompt, batched, in order. All are checked before any is run."""
-        sampling = self.defaults.updated(options)
+        sampling = self.options(options)
         return self._run_many(_each("prompts", prompts, lambda prompt: self.request(prompt, sampling)))
 
     def chat_many(self, conversations: Iterable[Messages], **options: Any) -> list[Reply]:
@@ -286,7 +296,7 @@ class Model:
         self, tools: Messages | None = None, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> Callable[[Messages], Request]:
         self._check_generates()
-        sampling = self.defaults.updated(options)
+        sampling = self.options(options)
         _check_keywords("chat_template_kwargs", chat_template_kwargs)
         variables = chat_template_kwargs or {}
         if taken := variables.keys() & {"self", "messages", "tools"}:

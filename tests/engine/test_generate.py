@@ -146,6 +146,13 @@ def test_defaults_come_from_the_models_files(tiny, tmp_path):
         assert model.generate("a", max_tokens=9).tokens == model.generate("a", max_tokens=9, temperature=0).tokens
 
 
+def test_a_default_that_cannot_be_used_is_named_and_can_be_overridden(model):
+    model.description.sampling["mirostat"] = 1
+    with pytest.raises(plait.FileError, match="mirostat 1"):
+        model.generate("a")
+    assert len(model.generate("a", mirostat=0, max_tokens=2, **GREEDY).tokens) == 2
+
+
 def test_chat_uses_the_template_and_its_options(load):
     model = load(chat_template="{{ messages[0].content }}{{ tools | length }}{{ ending }}")
     options = {"max_tokens": 6, "logprobs": 0, **GREEDY}

@@ -15,6 +15,9 @@ Positions = NDArray[np.intp]
 LOWEST = float(np.finfo(np.float32).min)
 # How many running maxima `top_k` keeps.
 LANES = 1024
+# The histogram of `typical`.
+BINS_PER_NAT = 32
+MOST_NATS = 32
 
 
 def at_least(logits: Logits, cutoff: float) -> Positions:
@@ -62,13 +65,14 @@ def typical(logits: Logits, p: float) -> Positions:
     surprise = np.minimum(log_total(logits) - logits, -LOWEST)
     probabilities = np.exp(-surprise)
     distance = np.abs(surprise - (probabilities * surprise).sum())
-    # The answer is nearly always among the nearest few.
-    for count in (LANES // 2, len(logits)):
-        ranked = top_k(-distance, count)
-        last = probabilities[ranked].cumsum(dtype=np.float64).searchsorted(p, side="right")
-        if last < len(ranked):
-            break
-    return ranked[: last + 1]
+    # A histogram of the distances leaves only the bin that holds the cut-off to be sorted.
+    bins = (np.minimum(distance, MOST_NATS) * BINS_PER_NAT).astype(np.intp)
+    mass = np.bincount(bins, probabilities).cumsum()
+    edge = int(mass.searchsorted(p, side="right"))
+    border = (bins == edge).nonzero()[0]
+    border = border[distance[border].argsort(kind="stable")]
+    last = probabilities[border].cumsum(dtype=np.float64).searchsorted(p - (mass[edge - 1] if edge else 0), "right")
+    return np.concatenate([(bins < edge).nonzero()[0], border[: last + 1]])
 
 
 def xtc(logits: Logits, threshold: float) -> Positions:
