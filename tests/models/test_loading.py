@@ -1,6 +1,8 @@
 """Settings and tensors as they come: defaults, older spellings, and whatever must be refused."""
 
+import hashlib
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +15,12 @@ from safetensors.torch import load_file, save_file
 
 from plait.convert import quantizer
 from plait.errors import FileError, InputError, PlaitError, UnsupportedError
-from plait.formats import open_checkpoint
+from plait.formats import Checkpoint, open_checkpoint
 from plait.formats.gguf_types import TENSOR_TYPES
 from plait.graph.ops import Linear, Lookup
 from plait.models import describe
 from plait.models.families import FAMILIES
+from plait.models.fingerprint import fingerprint
 from plait.models.rows import reorder
 from plait.quant.tensor import Tensor
 from tests.formats import fuzzed
@@ -101,7 +104,7 @@ def test_a_tied_head_is_the_table_even_when_it_is_stored_twice(tiny):
     ],
 )
 def test_older_configs_describe_the_same_model(tiny, name, older):
-    assert changed(tiny(name).folder, older).fingerprint == tiny(name).description.fingerprint
+    assert changed(tiny(name).folder, older).metadata == tiny(name).description.metadata
 
 
 def test_a_vision_model_with_flat_settings_and_a_tied_head(tiny):
@@ -109,7 +112,7 @@ def test_a_vision_model_with_flat_settings_and_a_tied_head(tiny):
     text = open_checkpoint(source).metadata["text_config"]
     scaling = {"type": "mrope", "mrope_section": text["rope_parameters"]["mrope_section"]}
     flat = text | {"model_type": "qwen2_5_vl", "text_config": None, "rope_parameters": None, "rope_theta": 500}
-    assert changed(source, flat | {"rope_scaling": scaling}).fingerprint == tiny("qwen2.5vl").description.fingerprint
+    assert changed(source, flat | {"rope_scaling": scaling}).metadata == tiny("qwen2.5vl").description.metadata
     tied = {"tie_word_embeddings": True, "text_config": text | {"tie_word_embeddings": False}}
     assert changed(source, tied, {"lm_head.weight": None}).generates
 
@@ -165,15 +168,51 @@ def test_the_fingerprint_follows_weights_and_settings_but_not_names(tiny, tmp_pa
     copied = shutil.copytree(source, tmp_path / "another name")
     assert describe(open_checkpoint(copied)).fingerprint == tiny("llama").description.fingerprint
     weights = load_file(source / "model.safetensors")
-    weights["model.layers.1.self_attn.v_proj.weight"] += 1e-4
+    weights["model.layers.1.self_attn.v_proj.weight"][1, 1] += 1e-4
     save_file(weights, copied / "model.safetensors")
     models = [
         tiny("llama").description,
         describe(open_checkpoint(copied)),
         changed(source, {"rms_norm_eps": 1e-5}),
+        describe(open_checkpoint(source), overrides={"rope.freq_base": 77}),
         *(describe(open_checkpoint(source), recode=quantizer(kind)) for kind in ("Q8_0", "Q4_0")),
     ]
     assert len({model.fingerprint for model in models}) == len(models)
+
+
+def test_the_fingerprint_is_as_documented():
+    values = np.arange(600_000, dtype="<f4").reshape(-1, 2)
+    metadata = {"general.architecture": "a", "general.name": "x", "a.é": np.array([1, 2]), "a.b": 0.5}
+    source = Checkpoint("gguf", "x", Path(), metadata, {"w": Tensor.of("w", values)})
+    text = (
+        '{"overrides":{"b":2},"recoded":{"w":"Q8_0"},"settings":{"a.b":0.5,"a.\\u00e9":[1,2]},'
+        f'"tensors":{{"w":["F32",[300000,2],"{hashlib.sha256(values.tobytes()).hexdigest()}"]}}}}'
+    )
+    assert fingerprint(source, {"b": 2}, {"w": "Q8_0"}) == hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_a_file_that_was_written_to_after_loading_is_not_taken_for_the_model(tiny, tmp_path):
+    path = Path(shutil.copy(tiny("llama").gguf, tmp_path))
+    os.utime(path, (0, 0))
+    model = describe(open_checkpoint(path))
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(FileError, match="has changed since it was opened"):
+        _ = model.fingerprint
+
+
+def test_a_tied_head_that_is_stored_is_kept_if_any_weight_differs(tiny):
+    source = tiny("llama").folder
+    table = open_checkpoint(source).tensors["model.embed_tokens.weight"].floats()
+    for change in (0, 1):
+        table[1, 1] += change
+        model = changed(source, {"tie_word_embeddings": True}, {"lm_head.weight": Tensor.of("head", table)})
+        assert ("output.weight" in model.tensors) == bool(change)
+
+
+@pytest.mark.parametrize("key", ["rope.scaling.yarn_beta_fast", "attention.layer_norm_epsilon", "rope.base"])
+def test_an_override_that_would_change_nothing_is_refused(tiny, key):
+    with pytest.raises(UnsupportedError, match=key):
+        describe(open_checkpoint(tiny("llama").folder), overrides={key: 2})
 
 
 @pytest.mark.parametrize("options", [{"hidden": "last"}, {"taps": [3]}, {"taps": [-1]}])

@@ -55,7 +55,7 @@ class Reader:
             raise FileError(f"cannot open {path}: {error.strerror}") from error
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
-        self.size = os.fstat(self._file.fileno()).st_size
+        self.size, self._modified = self._stamp()
         if not self.size:
             self.refuse("is empty")
 
@@ -77,9 +77,16 @@ class Reader:
                 if not (got := self._read_into(result[done : done + (1 << 30)].data, offset + done)):
                     self.refuse("was cut short while it was being read")
                 done += got
+            # Weights are read long after the header, and must not come from whatever was copied over the file since.
+            if self._stamp() != (self.size, self._modified):
+                self.refuse("has changed since it was opened; load it again")
         except OSError as error:
             raise FileError(f"cannot read {self.path}: {error.strerror}") from error
         return result
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
 
     def _read_into(self, target: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
@@ -111,6 +118,16 @@ class Reader:
             return self.read(offset + start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, row_bytes)
 
         return Tensor(entry.name, entry.layout, entry.shape, read)
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without any BOM and with plain newlines."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise FileError(f"{path} is not UTF-8 text") from None
 
 
 def parse_json(reader: Reader, offset: int, count: int, kind: str) -> Any:

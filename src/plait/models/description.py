@@ -1,11 +1,8 @@
 """A checkpoint, understood: the model's facts, and its graphs."""
 
-import hashlib
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, get_args
-
-import numpy as np
 
 from plait.errors import FileError, InputError, UnsupportedError
 from plait.formats.checkpoint import Checkpoint
@@ -14,8 +11,8 @@ from plait.graph.graph import Graph
 from plait.models import keys
 from plait.models.families import FAMILIES
 from plait.models.family import Parts
+from plait.models.fingerprint import fingerprint
 from plait.models.hf.translate import translate
-from plait.models.rows import sample
 from plait.models.trunk import Hidden, Trunk
 from plait.models.weights import Recode, Weights
 
@@ -34,9 +31,13 @@ _HARMLESS = (
 
 
 class Description:
-    """Building one checks every setting and shape, and reads no matrix."""
+    """Building one checks every setting and shape, and keeps no matrix."""
 
     def __init__(self, checkpoint: Checkpoint, recode: Recode | None, overrides: Mapping[str, Any]) -> None:
+        self._source = checkpoint
+        self._overrides = overrides = {key: value for key, value in overrides.items() if value is not None}
+        if checkpoint.kind == "hf":
+            checkpoint = translate(checkpoint)
         self.metadata = checkpoint.metadata
         general = Settings(self.metadata)
         family = general.choice("general.architecture", FAMILIES)
@@ -85,7 +86,7 @@ class Description:
         self.labels = graph.outputs["logits"].width if network.scorer else 0
 
     def _refuse_unused(self) -> None:
-        if unread := [key for key in self._settings.unread() if key not in _HARMLESS]:
+        if unread := [key for key in self._settings.unread() if key not in _HARMLESS or key in self._overrides]:
             raise UnsupportedError(f"the setting {self.architecture}.{unread[0]} is not supported")
         if unused := [name for name in self._weights.stored if name not in self._weights.taken]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.architecture} model that plait runs")
@@ -103,12 +104,10 @@ class Description:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the settings, and of every tensor's type and a sample of its rows."""
-        settings = sorted((key, np.asarray(value).tolist()) for key, value in self._settings.values.items())
-        digest = hashlib.sha256(repr((self.architecture, settings)).encode())
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(f"{name}{tensor.layout}".encode() + sample(self._weights.stored[name]))
-        return digest.hexdigest()
+        """A digest of the settings and of every weight, so the first use reads the model's files again."""
+        stored = self._weights.stored
+        recoded = {name: used.layout.name for name, used in self.tensors.items() if used.layout != stored[name].layout}
+        return fingerprint(self._source, self._overrides, recoded)
 
 
 def _sampling(general: Settings) -> dict[str, float]:
@@ -126,8 +125,6 @@ def describe(
 ) -> Description:
     """`recode` replaces the large matrices. `overrides` replaces GGUF settings, named without the architecture."""
     try:
-        if checkpoint.kind == "hf":
-            checkpoint = translate(checkpoint)
         return Description(checkpoint, recode, overrides or {})
     except (FileError, UnsupportedError) as error:
         if str(checkpoint.path) in str(error):

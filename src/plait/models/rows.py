@@ -7,8 +7,6 @@ from numpy.typing import NDArray
 
 from plait.quant.tensor import Tensor
 
-_SAMPLES = 8
-
 
 def cut(tensor: Tensor, first: int, count: int) -> Tensor:
     """`count` rows of a matrix, or elements of a vector, from `first` on."""
@@ -31,7 +29,7 @@ def reorder(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
     return replace(tensor, read=read)
 
 
-def sample(tensor: Tensor) -> bytes:
-    """The type, the shape and a few evenly spaced rows: enough to tell a tensor from a fine-tuned one."""
-    rows = sorted({(tensor.rows - 1) * i // (_SAMPLES - 1) for i in range(_SAMPLES)})
-    return f"{tensor.layout}{tensor.shape}".encode() + b"".join(tensor.read(row, row + 1).tobytes() for row in rows)
+def identical(one: Tensor, other: Tensor) -> bool:
+    """Reads only as far as the first difference."""
+    alike = (one.layout, one.shape) == (other.layout, other.shape)
+    return alike and all(map(np.array_equal, one.pieces(), other.pieces()))

@@ -1,7 +1,7 @@
 """A weight tensor whose bytes stay in their file until someone reads them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from plait.errors import UnsupportedError
 from plait.quant.layouts import BF16, F16, F32, FLOATS, Layout
+
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,11 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+    def pieces(self) -> Iterator[NDArray[np.uint8]]:
+        """All the rows in order, a few at a time."""
+        step = max(_PIECE_BYTES // self.row_bytes, 1)
+        return (self.read(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
     def floats(self) -> NDArray[np.float32]:
         """The whole of an unquantized tensor, as float32."""

@@ -8,7 +8,7 @@ from plait.models import keys
 from plait.models.family import MAX_HEAD_WIDTH, MAX_LAYERS
 from plait.models.hf.rope import translate_rope
 from plait.models.hf.source import Draft
-from plait.models.rows import sample
+from plait.models.rows import identical
 
 DECODER_NAMES = MappingProxyType(
     {
@@ -66,7 +66,7 @@ def _translate_head(draft: Draft) -> None:
     table, head = draft.tensors.get("token_embd.weight"), draft.tensors.get("output.weight")
     if draft.config.flag("tie_word_embeddings", False):
         # Some files store a tied head twice. Like transformers, keep one that differs.
-        if table and head and sample(table) == sample(head):
+        if table and head and identical(table, head):
             del draft.tensors["output.weight"]
     elif not head:
         if not draft.is_a("Model"):

@@ -1,4 +1,4 @@
-"""Turns a Hugging Face checkpoint into the GGUF file that it would convert to, without reading its matrices."""
+"""Turns a Hugging Face checkpoint into the GGUF file that it would convert to. Matrices stay in their files."""
 
 import re
 from collections.abc import Mapping
