@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer as GGUF metadata."""
 
 import base64
+import json
 import os
 import random
 from pathlib import Path
@@ -10,7 +11,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from plait.errors import UnsupportedError
-from plait.formats.files import read_object
 from plait.text.decoding import BYTE_TOKEN
 from plait.text.from_folder import read_folder, steps
 from plait.text.metadata import END_KEYS, PREFIX, TEMPLATE_KEY, TOKEN_KEYS
@@ -27,17 +27,16 @@ _PROBE_PARTS = (
 
 def gguf_metadata(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """The tokenizer.* keys: strings, booleans, token ids, lists of strings and NumPy arrays."""
-    path = Path(folder) / "tokenizer.json"
-    vocabulary = read_folder(path.parent)
+    vocabulary = read_folder(Path(folder))
     backend = vocabulary.backend()
     pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
     kinds = _kinds(vocabulary, pieces)
     tokens = [f"[PAD{token}]" if piece is None else piece for token, piece in enumerate(pieces)]
     describe = {"BPE": _bpe, "WordPiece": _wordpiece, "Unigram": _unigram}.get(type(backend.model).__name__)
     if describe is None:
-        raise UnsupportedError(f"GGUF cannot hold the {type(backend.model).__name__} model of {path}")
+        raise UnsupportedError(f"GGUF cannot hold the {type(backend.model).__name__} tokenizer of {folder}")
     fields = {"tokens": tokens, "token_type": np.array(kinds, np.int32), **_special_tokens(vocabulary)}
-    fields |= describe(vocabulary, read_object(path)["model"], tokens, kinds)
+    fields |= describe(vocabulary, json.loads(backend.model.__getstate__()), tokens, kinds)
 
     metadata = {PREFIX + key: value for key, value in fields.items()}
     for name, template in vocabulary.templates.items():

@@ -8,8 +8,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from plait.errors import FileError, UnsupportedError
-from plait.formats.files import read_object
+from plait.errors import FileError, PlaitError, UnsupportedError
+from plait.formats.files import read_object, read_text
+from plait.text import older_files
 from plait.text.vocabulary import Frame, Marker, Spelling, Vocabulary, end_markers, new_placeholder
 
 # No model is this wide; a config.json that says so is damaged.
@@ -17,12 +18,11 @@ _MAX_SIZE = 2**24
 
 
 def read_folder(folder: Path) -> Vocabulary:
-    path = folder / "tokenizer.json"
-    backend = _load(path)
     settings = _settings(folder / "special_tokens_map.json") | _settings(folder / "tokenizer_config.json")
     config = _settings(folder / "config.json")
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"] | {key: value for key, value in config.items() if value is not None}
+    path, backend, settings = _load(folder, settings, config.get("model_type"))
 
     added = backend.get_added_tokens_decoder()
     size = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
@@ -79,28 +79,23 @@ def steps(component: Any) -> list[dict[str, Any]]:
     return [step for value in described.values() if isinstance(value, list) for item in value for step in steps(item)]
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file's text, without any BOM and with plain newlines."""
+def _load(folder: Path, settings: dict[str, Any], model_type: object) -> tuple[Path, Tokenizer, dict[str, Any]]:
+    """The path that errors should name, the backend, and the settings with any defaults that go with it."""
+    path = folder / "tokenizer.json"
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise FileError(f"{path} is not UTF-8 text") from None
-
-
-def _load(path: Path) -> Tokenizer:
-    text = read_text(path)
-    try:
-        backend: Tokenizer = Tokenizer.from_str(text)
-    except (KeyboardInterrupt, SystemExit):
+        if not path.exists() and any((folder / name).exists() for name in older_files.FILES):
+            path = folder
+            backend, settings = older_files.build(folder, settings, model_type)
+        else:
+            backend = Tokenizer.from_str(read_text(path))
+    except (KeyboardInterrupt, SystemExit, PlaitError):
         raise
     except BaseException as error:  # a panic in the library is not an Exception
         raise FileError(f"{path} is not a valid tokenizer: {error}") from None
     # Files keep whatever was set when they were saved, and that would cut or pad texts silently.
     backend.no_truncation()
     backend.no_padding()
-    return backend
+    return path, backend, settings
 
 
 def _ids(value: object, size: int) -> list[int]:
