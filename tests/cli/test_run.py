@@ -51,6 +51,20 @@ def test_every_way_to_give_a_prompt(command, llama, model, tmp_path):
     assert command("run", llama, *GREEDY, "--", "-é\nb").out == expected
 
 
+@pytest.mark.parametrize("saved", [b"a\nb\n", b"a\rb\r", b"a\r\nb\n\r\n\n"])
+def test_line_ends_in_files_do_not_reach_the_model(command, llama, tmp_path, saved):
+    (path := tmp_path / "text").write_bytes(saved)
+    (template := tmp_path / "t.jinja").write_text("{{ raise_exception(messages | map(attribute='content') | list) }}")
+    outcome = command("run", llama, "-sysf", path, "-f", path, "--chat-template-file", template, "-q")
+    assert outcome.refused(r"['a\nb', 'a\nb']")
+
+
+def test_an_empty_prompt_file_and_two_system_messages_are_refused(command, llama, tmp_path):
+    (path := tmp_path / "text").touch()
+    assert command("run", llama, "-f", path).refused("text is empty")
+    assert command("run", llama, "Hi", "-sysf", path, "-sys", "Be brief").refused("not both")
+
+
 def test_raw_prompts_parse_markers(command, llama, model):
     expected = model.generate([1, *model.tokenize("a")], temperature=0, max_tokens=12).text
     assert command("run", llama, "--raw", "<|im_start|>a", *GREEDY).out.rstrip("\n") == expected.rstrip("\n")

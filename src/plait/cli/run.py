@@ -13,7 +13,7 @@ from plait.cli import loading, sampling
 from plait.cli.answer import show, summary
 from plait.cli.parser import Parser, UsageError, refuse_words
 from plait.cli.terminal import note, read_input, stdin_is_terminal
-from plait.errors import TemplateError
+from plait.errors import FileError, TemplateError
 
 
 def configure(parser: Parser) -> None:
@@ -37,7 +37,11 @@ def configure(parser: Parser) -> None:
 
 def execute(args: Namespace) -> None:
     options = sampling.options(args)
-    system = read_input(args.system_prompt_file) if args.system_prompt_file else _unescaped(args.system, args)
+    system = _unescaped(args.system, args)
+    if args.system_prompt_file:
+        if system is not None:
+            raise UsageError("give the system message with -sys or with -sysf, not both")
+        system = read_input(args.system_prompt_file).rstrip("\n")
     messages = [] if system is None else [{"role": "system", "content": system}]
     template = read_input(args.chat_template_file) if args.chat_template_file else None
     variables = args.chat_template_kwargs | ({} if args.think is None else {"enable_thinking": args.think})
@@ -74,10 +78,12 @@ def _prompt(args: Namespace) -> str | None:
     refuse_words(typed[1:])
     parts = [_unescaped(text, args) or "" for text in typed]
     if args.file:
+        if not (text := read_input(args.file)):
+            raise FileError(f"{args.file} is empty")
         # As in llama.cpp, the newline that editors put at the end is no part of the prompt.
-        parts.append(read_input(args.file).removesuffix("\n"))
+        parts.append(text.removesuffix("\n") if args.raw else text.rstrip("\n"))
     if not stdin_is_terminal() and (piped := _piped_beside() if parts else read_input()):
-        parts.append(piped if args.raw else piped.removesuffix("\n"))
+        parts.append(piped if args.raw else piped.rstrip("\n"))
     return "\n\n".join(parts) if parts else None
 
 

@@ -44,7 +44,7 @@ def stdin_is_terminal() -> bool:
 
 
 def read_input(path: str | None = None, *, verbatim: bool = False) -> str:
-    """A file's text, or standard input's. Unless `verbatim`, a BOM is dropped and CRLF is a newline."""
+    """A file's text, or standard input's. Unless `verbatim`, a BOM is dropped and CRLF or CR is a newline."""
     name = "standard input" if path in (None, "-") else path
     try:
         if path is not None and path != "-":
@@ -52,7 +52,7 @@ def read_input(path: str | None = None, *, verbatim: bool = False) -> str:
                 data = file.read()
         else:
             data = b"" if sys.stdin is None else sys.stdin.buffer.read()
-        return data.decode() if verbatim else data.decode("utf-8-sig").replace("\r\n", "\n")
+        return data.decode() if verbatim else io.StringIO(data.decode("utf-8-sig"), newline=None).read()
     except OSError as error:
         raise FileError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeDecodeError as error:
