@@ -59,6 +59,8 @@ def describe(**changes):
 class ToyBackend:
     """A backend and its one storage."""
 
+    remote = False
+
     def __init__(self, free=1 << 30):
         self.free = free
         self.steps, self.results, self.copies, self.plans = [], [], 0, 0

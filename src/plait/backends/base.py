@@ -39,6 +39,9 @@ class Storage(Protocol):
 class Backend(Protocol):
     """Holds one model's weights. Its plans may be run from several threads; they take turns."""
 
+    # Whether results are copied from another memory, so that it pays to shorten them there with `Largest`.
+    remote: bool
+
     def load(self, graph: Graph, progress: Progress | None = None) -> None:
         """Read and pack the graph's weights. `Storage.plan` loads any that are still missing."""
 

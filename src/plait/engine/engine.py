@@ -11,6 +11,7 @@ from time import perf_counter
 from plait.batch import Batch
 from plait.engine.request import Answer, Request
 from plait.engine.results import Piece
+from plait.engine.sampling.sampler import Shortlist
 from plait.engine.scheduler import Chunk, Scheduler
 from plait.errors import ContextLengthError, InputError, PlaitError
 from plait.runtime.context import Context
@@ -132,20 +133,22 @@ class Engine:
             answer.add_rows(batch, rows)
             if answer.request.started_at is None:
                 self._note_start(answer)
+        shortlist = self._context.shortlists and all(answer.takes_shortlist for answer, _ in chunks)
         try:
-            logits = self._context.decode(batch).logits
+            result = self._context.decode(batch, shortlist=shortlist)
         except Exception as error:
             self._isolate(chunks, error)
             return
-        assert logits is not None
+        assert result.logits is not None
         self._counters.steps += 1
         for answer, rows in chunks:
             answer.stored += rows
             self._counters.rows += rows
         pieces = []
-        for answer, row in zip([answer for answer, _ in chunks if not answer.pending], logits, strict=True):
+        for row, answer in enumerate(answer for answer, _ in chunks if not answer.pending):
+            listed = None if result.tokens is None else Shortlist(result.tokens[row], self._vocab_size)
             try:
-                pieces.append((answer, answer.extend(row)))
+                pieces.append((answer, answer.extend(result.logits[row], listed)))
             except Exception as error:
                 self._conclude(answer.request, error)
         self._counters.output_tokens += len(pieces)

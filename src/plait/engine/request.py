@@ -9,9 +9,10 @@ from plait.engine.prompt import Prompt
 from plait.engine.results import FinishReason, LogProb, Piece, Reply, Timings, Usage
 from plait.engine.sampling.adjusters import adjusters
 from plait.engine.sampling.filters import Logits
-from plait.engine.sampling.sampler import Sampler, log_probabilities
+from plait.engine.sampling.sampler import Sampler, Shortlist, log_probabilities
 from plait.engine.scheduler import Task
 from plait.engine.stops import StopScanner
+from plait.runtime.shortlist import SHORTLIST
 from plait.text.tokenizer import Tokenizer
 
 
@@ -83,6 +84,7 @@ class Answer(Task):
         self._sampler = Sampler(
             options, adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes), index
         )
+        self.takes_shortlist = options.logprobs is None and self._sampler.depth < SHORTLIST
         self._decoder = tokenizer.decoder(continuing=request.continuing, special=request.special)
         self._stops = StopScanner(options.stop)
         # A control token adds no text, so a stop string that names one is matched by id.
@@ -99,14 +101,14 @@ class Answer(Task):
             tokens = self.output[max(start - prompt_rows, 0) : stop - prompt_rows]
             batch.add(tokens, seq=self.seq, outputs="last" if output else "none")
 
-    def extend(self, logits: Logits) -> Piece:
+    def extend(self, logits: Logits, shortlist: Shortlist | None = None) -> Piece:
         """Choose the next token."""
         request, options = self.request, self.request.options
         request.last_token_at = perf_counter()
         request.first_token_at = request.first_token_at or request.last_token_at
         if options.max_tokens == 0:
             return self.end("length")
-        token = self._sampler.pick(logits)
+        token = self._sampler.pick(logits, shortlist)
         request.output_tokens += 1
         if token in self._end_tokens:
             return self.end("stop")

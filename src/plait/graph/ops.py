@@ -232,3 +232,18 @@ class Crop(Node):
     @cached_property
     def cropped(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Largest(Node):
+    """The `count` largest values of each row, in any order, then their column numbers. Only for remote backends."""
+
+    x: Node
+    count: int
+
+    def check(self) -> None:
+        _require(self.count <= self.x.width <= 2**24, f"cannot number the {self.count} largest of {self.x.width}")
+
+    @cached_property
+    def width(self) -> int:
+        return 2 * self.count

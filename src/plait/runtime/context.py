@@ -2,7 +2,6 @@
 
 import os
 import threading
-from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from plait.runtime.capacity import capacity, kv_layout, row_bytes
 from plait.runtime.checks import Rules, whole
 from plait.runtime.execute import Program, Result
 from plait.runtime.place import place, rounds
+from plait.runtime.shortlist import shortened, unpacked
 from plait.runtime.split import split
 from plait.runtime.steps import MicroBatch, assemble
 
@@ -64,19 +64,29 @@ class Context:
         bytes_per_row = sum(row_bytes(state, self.kv_type) for state in states)
         wanted = whole("size", size, 1, MAX_SIZE)
         self.size, pages = capacity(wanted, self.sequences, bytes_per_row, backend.free_bytes(), notify)
-        self._rules = Rules(description, self.sequences)
+        self.rules = Rules(description, self.sequences)
         self._ledger = Ledger(self.size, pages)
         self._storage: Storage | None = backend.storage(states, pages, self.kv_type)
-        self._programs: dict[tuple[Hidden, tuple[int, ...], bool], Program] = {}
+        self._programs: dict[tuple[Hidden, tuple[int, ...], bool, bool], Program] = {}
+        self.shortlists = backend.remote and description.generates
         self._lock = threading.Lock()
 
-    def decode(self, batch: Batch, *, hidden: Hidden = "none", taps: Iterable[int] = (), logits: bool = True) -> Result:
+    def decode(
+        self,
+        batch: Batch,
+        *,
+        hidden: Hidden = "none",
+        taps: Iterable[int] = (),
+        logits: bool = True,
+        shortlist: bool = False,
+    ) -> Result:
         """Compute every row of a batch, and append the rows to their sequences.
 
         Args:
             hidden: The rows whose final hidden states are wanted: "none", "outputs" or "all".
             taps: Layers whose inputs are wanted.
             logits: False skips the output head.
+            shortlist: The 128 largest logits of each row will do. A GPU then returns those, and `Result.tokens`.
         """
         if not isinstance(batch, Batch):
             raise InputError(f"decode takes a plait.Batch, not {type(batch).__name__}")
@@ -84,16 +94,19 @@ class Context:
             raise InputError(f'hidden must be "none", "outputs" or "all", not {hidden!r}')
         layers = self._tapped(taps)
         spans = tuple(batch.spans)
-        self._rules.check_contents(spans)
+        self.rules.check_contents(spans)
+        shortlist = bool(shortlist and logits and self.shortlists)
         with self._lock:
-            program = self._program(hidden, layers, bool(logits))
-            if self._rules.causal:
+            program = self._program(hidden, layers, bool(logits), shortlist)
+            if self.rules.causal:
                 draft, micro_batches = self._plan(list(enumerate(spans)), self.micro_batch)
             else:
                 draft, micro_batches = None, self._plan_without_memory(spans)
             found = program.run(micro_batches)
             tapped = {layer: found[f"tap.{layer}"] for layer in layers}
             result = Result(found.get("logits"), None if hidden == "none" else found["hidden"], tapped)
+            if shortlist:
+                result = unpacked(result)
             if draft is not None:
                 self._ledger.commit(draft)
             return result
@@ -114,6 +127,8 @@ class Context:
 
     def fits(self, new_rows: Mapping[int, int]) -> bool:
         """Whether there is surely room for a batch that gives each of these sequences that many rows."""
+        if not isinstance(new_rows, Mapping):
+            raise InputError(f"fits takes a dict of rows by sequence, not {type(new_rows).__name__}")
         checked = {self._sequence(seq): whole("rows", rows) for seq, rows in new_rows.items()}
         with self._lock:
             return self._ledger.fits(checked)
@@ -139,31 +154,32 @@ class Context:
 
     def save(self, path: str | os.PathLike[str], seq: int = 0) -> None:
         """Write a sequence to a file, which is replaced whole or not at all."""
-        seq = self._sequence(seq)
+        seq, target, form = self._sequence(seq), _path(path), self._format()
         with self._lock:
-            saved.save(_path(path), self._format(), self._ledger.history(seq), self._open_storage())
+            saved.save(target, form, self._ledger.history(seq), self._open_storage())
 
     def load(self, path: str | os.PathLike[str], seq: int = 0) -> None:
-        """Replace a sequence with one that was saved from the same model, with the same `kv_type`.
-
-        If memory cannot hold both, the file is checked first and then read over the old rows, so an interrupt at
-        that point leaves the sequence empty.
-        """
-        seq = self._sequence(seq)
+        """Replace a sequence with one that was saved from the same model, with the same `kv_type`."""
+        seq, reader, form = self._sequence(seq), Reader(_path(path)), self._format()
+        file = saved.SavedFile(reader, form)
         with self._lock:
-            storage, ledger, form = self._open_storage(), self._ledger, self._format()
-            file = saved.SavedFile(Reader(_path(path)), form)
-            draft = ledger.draft()
+            storage, ledger = self._open_storage(), self._ledger
+            before, draft = ledger.history(seq), ledger.draft()
             draft.cut(seq, 0)
             room = min(self.size - draft.rows, (ledger.pages - draft.pool.held) * PAGE)
             if file.rows > room:
                 raise NoRoomError(f"no room in memory: {path} has {file.rows} rows, and {room} are free")
             if pages_for(file.rows) > draft.pool.free:
-                file.transfer(None, array("i"))
-                ledger.commit(draft)
-                draft = ledger.draft()
-            file.transfer(storage, draft.extend((seq,), file.rows, file.marks)[0].pages)
-            ledger.commit(draft)
+                draft.pool.recycle()  # there is no room for both, so the new rows go over the old
+            pages = draft.extend((seq,), file.rows, file.marks)[0].pages
+            with saved.backup(form, storage, sorted(set(pages) & set(before.pages))) as restore:
+                try:
+                    file.transfer(storage, pages)
+                    ledger.commit(draft)
+                except BaseException:
+                    if ledger.history(seq) is before:
+                        restore()
+                    raise
 
     def close(self) -> None:
         """Let go of the memory, once any running call has ended. Afterwards `decode`, `save` and `load` raise."""
@@ -177,14 +193,14 @@ class Context:
         ledger = self._ledger
         draft = ledger.draft()
         try:
-            placed = place(spans, draft, self._rules)
+            placed = place(spans, draft, self.rules)
             ledger.check(draft)
         except NoRoomError:
             rows, free = sum(span.rows for _, span in spans), ledger.room
             counts = f"the batch has {rows} rows, and {free} of the context's {self.size} are free"
             why = ", less those that partly filled pages take" if rows <= free else ""
             raise NoRoomError(f"no room in memory: {counts}{why}") from None
-        width = self._rules.input_width
+        width = self.rules.input_width
         return draft, [assemble(placed, pieces, width) for pieces in split(placed, budget)]
 
     def _plan_without_memory(self, spans: Sequence[Span]) -> list[MicroBatch]:
@@ -192,15 +208,15 @@ class Context:
         runs = rounds(spans, min(self.micro_batch, self.size))
         return [micro_batch for run in runs for micro_batch in self._plan(run, MAX_SIZE)[1]]
 
-    def _program(self, hidden: Hidden, taps: tuple[int, ...], logits: bool) -> Program:
-        key = (hidden, taps, logits)
+    def _program(self, hidden: Hidden, taps: tuple[int, ...], logits: bool, shortlist: bool) -> Program:
+        key = (hidden, taps, logits, shortlist)
         if key not in self._programs:
             storage = self._open_storage()
             graph = self.description.graph(hidden=hidden, taps=taps, logits=logits)
             if not graph.outputs.keys() & {"logits", "hidden"}:
                 # A graph holds only what its outputs need, and every layer must run to fill its memory.
                 graph = self.description.graph(hidden="outputs", taps=taps, logits=logits)
-            self._programs[key] = Program(graph, storage)
+            self._programs[key] = Program(shortened(graph) if shortlist else graph, storage)
         return self._programs[key]
 
     def _tapped(self, taps: Iterable[int]) -> tuple[int, ...]:
@@ -209,6 +225,7 @@ class Context:
         return tuple(sorted({whole("a tapped layer", tap, 0, self.description.layers - 1) for tap in taps}))
 
     def _format(self) -> saved.Format:
+        self._open_storage()  # a closed context need not wait for the fingerprint
         description = self.description
         if not description.causal:
             raise UnsupportedError(f"{description.architecture} is an encoder, which keeps no memory to save or load")

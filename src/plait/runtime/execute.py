@@ -20,6 +20,8 @@ class Result:
     logits: Floats | None  # [output rows, vocabulary]; None if not asked for, or if the model has no head
     hidden: Floats | None  # [output rows or all rows, width]; None if not asked for
     taps: dict[int, Floats]  # each tapped layer's input
+    # With a shortlist, the token that each of `logits` is for, ascending in each row. None if they are whole.
+    tokens: NDArray[np.intp] | None = None
 
 
 class Program:

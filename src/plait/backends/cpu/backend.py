@@ -29,6 +29,8 @@ _SPLIT_ROWS = 16
 
 
 class CpuBackend:
+    remote = False
+
     def __init__(
         self, threads: int | None = None, isa: str | None = None, notify: Callable[[str], None] | None = None
     ) -> None:

@@ -1,5 +1,6 @@
 """What changes the logits before any are cut: biases and the penalties on repetition."""
 
+import math
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,9 @@ DRY_MAX_PENALTY = 1e30
 class Adjuster(Protocol):
     """Follows one answer token by token. A mask is an adjuster that sets logits to minus infinity."""
 
+    # If it only ever lowers logits, the most that it lowers at once. Otherwise, or if in doubt, infinity.
+    reach: float
+
     def apply(self, logits: Logits) -> None:
         """Change the next token's logits in place."""
 
@@ -29,6 +33,7 @@ class Bias:
     def __init__(self, biases: Mapping[int, float]) -> None:
         self._tokens = np.array(list(biases), np.intp)
         self._values = np.array(list(biases.values()), np.float32)
+        self.reach = len(biases) if max(biases.values()) <= 0 else math.inf
 
     def apply(self, logits: Logits) -> None:
         logits[self._tokens] += self._values
@@ -44,6 +49,8 @@ class Penalties:
         self._options = options
         self._recent = deque(prompt, options.repeat_last_n if options.repeat_last_n > 0 else None)
         self._counts = Counter(self._recent)
+        lowers = options.repeat_penalty >= 1 and min(options.presence_penalty, options.frequency_penalty) >= 0
+        self.reach = options.repeat_last_n if lowers and options.repeat_last_n > 0 else math.inf
 
     def apply(self, logits: Logits) -> None:
         options = self._options
@@ -69,6 +76,7 @@ class Dry:
     def __init__(self, options: SamplingOptions, prompt: Sequence[int], spell: Callable[[int], bytes]) -> None:
         self._options = options
         self._spell = spell
+        self.reach = options.dry_penalty_last_n if options.dry_penalty_last_n > 0 else math.inf
         self._breakers = [text.encode() for text in options.dry_sequence_breakers]
         self._longest = options.dry_allowed_length + DRY_MAX_EXCESS
         self._history = array("i", prompt[: -self._longest])

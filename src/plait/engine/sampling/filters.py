@@ -56,7 +56,7 @@ def top_p(logits: Logits, p: float) -> Positions:
     # All the weights under this bound cannot add up to the share that is dropped, so they need no sorting.
     bound = min((1 - p) * total / len(weights), 1.0)
     ranked = np.sort(weights[weights >= bound])[::-1]
-    last = ranked.cumsum(dtype=np.float64).searchsorted(p * total)
+    last = int(ranked.cumsum(dtype=np.float64).searchsorted(p * total))
     return at_least(weights, ranked[min(last, len(ranked) - 1)])
 
 
@@ -78,7 +78,7 @@ def typical(logits: Logits, p: float) -> Positions:
 def xtc(logits: Logits, threshold: float) -> Positions:
     """Of the tokens whose probability reaches the threshold, only the least likely stays."""
     likely = logits[at_least(logits, log_total(logits) + math.log(threshold) if threshold else LOWEST)]
-    return (logits <= likely.min(initial=np.inf)).nonzero()[0]
+    return np.flatnonzero(logits <= likely.min(initial=np.inf))
 
 
 def surprise_at_most(logits: Logits, bits: float) -> Positions:

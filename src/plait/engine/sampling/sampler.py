@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,13 @@ COLDEST = 1e-5
 BLOCK = 512
 
 Rule = tuple[Callable[[Logits, Any], Positions], float]
+
+
+class Shortlist(NamedTuple):
+    """The tokens, ascending, that a row's logits are for when it holds only the largest."""
+
+    tokens: Positions
+    vocab_size: int
 
 
 class Sampler:
@@ -48,22 +55,40 @@ class Sampler:
         ]
         self._rules = [rule for enabled, rule in stages if enabled]
 
-    def pick(self, logits: Logits) -> int:
-        """The next token. `logits` is left as it is."""
+    @property
+    def depth(self) -> float:
+        """How many of the largest logits decide the next token. Infinite if it takes all."""
+        options = self._options
+        cut_first = options.top_k > 0 and options.top_n_sigma <= 0 and not options.mirostat
+        kept = 1 if self._greedy else options.top_k if cut_first else math.inf
+        return kept + sum(adjuster.reach for adjuster in self._adjusters)
+
+    def pick(self, logits: Logits, shortlist: Shortlist | None = None) -> int:
+        """The next token. `logits` is left as it is. A shortlist must hold at least the `depth` largest."""
         if self._adjusters:
-            logits = logits.copy()
-            for adjuster in self._adjusters:
-                adjuster.apply(logits)
+            logits = self._adjusted(logits, shortlist)
         token = int(logits.argmax())  # finds a NaN too
         if not math.isfinite(logits[token]):
             cause = "every token is banned" if logits[token] < 0 else "the model's logits are not finite"
             raise PlaitError(f"no token can be chosen: {cause}")
         if not self._greedy:
             token = self._mirostat(logits) if self._options.mirostat else self._truncated(logits)
+        if shortlist is not None:
+            token = int(shortlist.tokens[token])
         self._count += 1
         for adjuster in self._adjusters:
             adjuster.accept(token)
         return token
+
+    def _adjusted(self, logits: Logits, shortlist: Shortlist | None) -> Logits:
+        if shortlist is None:
+            whole = logits.copy()
+        else:
+            whole = np.zeros(shortlist.vocab_size, np.float32)
+            whole[shortlist.tokens] = logits
+        for adjuster in self._adjusters:
+            adjuster.apply(whole)
+        return whole if shortlist is None else whole[shortlist.tokens]
 
     def _truncated(self, logits: Logits) -> int:
         options, rules = self._options, self._rules
