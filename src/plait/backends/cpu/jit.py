@@ -6,7 +6,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,19 @@ def optimise(source: str, machine: Any) -> Any:
     passes.add_loop_rotate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
+
+
+@contextlib.contextmanager
+def _in_written_order() -> Iterator[None]:
+    """LLVM's scheduler would reorder a tile until it spills. Its switches are process-wide, so they are put back."""
+    switches = ("enable-misched", "x86-machine-combiner")
+    for switch in switches:
+        llvm.set_option("plait", f"-{switch}=false")
+    try:
+        yield
+    finally:
+        for switch in switches:
+            llvm.set_option("plait", f"-{switch}=true")
 
 
 def cache_folder() -> Path:
@@ -108,7 +121,9 @@ class Jit:
             if self._notify:
                 self._notify("compiling kernels for this machine; they are kept for next time")
                 self._notify = None
-            code = self._machine.emit_object(optimise(trace(function, settings, name, self.isa), self._machine))
+            module = optimise(trace(function, settings, name, self.isa), self._machine)
+            with _in_written_order():
+                code = self._machine.emit_object(module)
             self._write(name, code)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

@@ -66,7 +66,9 @@ class Kernel:
         value = initial if isinstance(initial, Value) else self.constant(initial)
         slot = self._slots.alloca(value.type.llvm(value.lanes))
         slot.type = ir.PointerType()
-        return Variable(slot, value)
+        variable = Variable(Pointer(self.builder, slot, value.type), value.lanes)
+        variable.set(value)
+        return variable
 
     def zeros(self, lanes: int) -> Variable:
         return self.variable(self.constant(0, f32, lanes))

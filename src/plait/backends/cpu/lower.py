@@ -17,7 +17,7 @@ from plait.errors import UnsupportedError
 from plait.graph import ops
 from plait.graph.graph import Graph
 from plait.graph.state import Paged
-from plait.quant.layouts import F32, FLOATS, Q8_0, Layout
+from plait.quant.layouts import Layout
 from plait.quant.tensor import Tensor
 
 _NO_WINDOW = 1 << 31
@@ -42,7 +42,7 @@ class Lowering:
         self._jit, self._weights, self._pages = jit, weights, pages
         self.calls: list[Call] = []
         self.buffers: dict[ops.Node, Buffer] = {}
-        self._prepared: dict[tuple[ops.Node, Layout], Buffer] = {}
+        self._prepared: dict[tuple[ops.Node, tuple[int, ...]], Buffer] = {}
         self._remembered: dict[ops.Remember, Call] = {}
         self._scratch = Buffer(None, matmul.SCRATCH_BYTES)
         for node in graph.nodes:
@@ -73,7 +73,7 @@ class Lowering:
     @_lower.register
     def _linear(self, node: ops.Linear) -> None:
         matrix, layout = self._weights.matrices[node.weight], node.weight.layout
-        x = self._prepare(node.x, F32 if layout in FLOATS else Q8_0)
+        x = self._prepare(node.x, layout)
         out = self.buffers[node] = _rows_of(node)
         arguments = (matrix.data, matrix.panels, matrix.blocks, x, _count(node), out, out.size // 4, self._scratch)
         bands = Register.OUTPUT_BANDS if node.cropped else Register.ROW_BANDS
@@ -81,13 +81,15 @@ class Lowering:
         self._add_bias(node, node.bias)
 
     def _prepare(self, x: ops.Node, layout: Layout) -> Buffer:
-        """`x` as products read it. All float types share one form, and all quantized types another."""
-        if (x, layout) not in self._prepared:
-            chunk = matmul.CHUNK // 32 * format_of(layout, self._jit.isa).activation_bytes
-            out = self._prepared[x, layout] = Buffer(_count(x), -(-x.width // matmul.CHUNK) * chunk, by_row=False)
+        """`x` as products with weights of this type read it."""
+        form = format_of(layout, self._jit.isa)
+        key = (x, form.activation_form)
+        if key not in self._prepared:
+            size = -(-x.width // matmul.CHUNK) * (matmul.CHUNK // 32) * form.activation_bytes
+            out = self._prepared[key] = Buffer(_count(x), size, by_row=False)
             kernel = self._jit.kernel(matmul.prepare, layout=layout, width=x.width)
             self.calls.append(Call(kernel, (self.buffers[x], out, _count(x)), out, _count(x)))
-        return self._prepared[x, layout]
+        return self._prepared[key]
 
     @_lower.register
     def _norm(self, node: ops.Norm) -> None:

@@ -184,9 +184,8 @@ Index = Value | int
 class Variable(Value):
     """A value that loops and branches may change, with `set` or `+=`. Each use reads it afresh."""
 
-    def __init__(self, slot: Any, initial: Value) -> None:
-        super().__init__(initial.builder, slot, initial.type, initial.lanes)
-        self.set(initial)
+    def __init__(self, home: "Pointer", lanes: int) -> None:
+        super().__init__(home.builder, home.ir, home.type, lanes)
 
     @property
     def ir(self) -> Any:

@@ -9,8 +9,9 @@ exp(score - top), the top score, and the sum of the weights. Partials are merged
 whether one item walks all its segments or each segment is an item of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row
 from plait.backends.cpu.kernels import numerics
@@ -25,6 +26,11 @@ SEGMENT = 8 * PAGE
 TILE = 24
 # The top score of a partial that has seen nothing. It is finite, so that two of them merge without a NaN.
 _NOTHING = -1e30
+# How far ahead keys are asked for, in bytes.
+_AHEAD = 4096
+
+# Loads floats, given the first and how many.
+Line = Callable[[int, int], Value]
 
 
 @dataclass(frozen=True)
@@ -123,14 +129,14 @@ def attend(
         index = indices[row].to(i64)
         return (index - window + 1).max(0), ends[row].to(i64).min(index + window)
 
-    def partial(query: Value) -> Pointer:
+    def result(query: Value) -> Pointer:
         slot = (row + query // group) * splits + split
         return partials + ((slot * heads.count + head) * group + query % group) * heads.partial
 
     with k.when(((row - first) % TILE).equals(0)):
         count = (first + length - row).min(TILE)
         for query in k.range(count * group):
-            _clear(k, partial(query), heads)
+            _clear(k, result(query), heads)
         start, stop = visible(row)[0] // SEGMENT * SEGMENT, visible(row + count - 1)[1]
         start = (splits > 1).select(start.max(split * SEGMENT), start)
         stop = (splits > 1).select(stop.min((split + 1) * SEGMENT), stop)
@@ -152,7 +158,7 @@ def attend(
                         segment.soften(i, low, high, own_low - origin, own_high - origin)
                     segment.weigh(size, low, high)
                     for i in k.range(size):
-                        _merge(k, partial(query + i), segment.partial(i), heads)
+                        _merge(k, result(query + i), segment.partial(i), heads)
 
 
 def conclude(k: Kernel, partials: Floats, splits: Int, scratch: Row, out: Row, *, heads: Heads) -> None:
@@ -167,10 +173,10 @@ def conclude(k: Kernel, partials: Floats, splits: Int, scratch: Row, out: Row, *
             out[head * width + column] = scratch.load(column, lanes) * factor
 
 
-def _clear(k: Kernel, partial: Pointer, heads: Heads) -> None:
+def _clear(k: Kernel, total: Pointer, heads: Heads) -> None:
     for column, lanes in k.chunks(heads.value_width):
-        partial[column] = k.constant(0, f32, lanes)
-    partial[heads.value_width], partial[heads.value_width + 1] = _NOTHING, 0.0
+        total[column] = k.constant(0, f32, lanes)
+    total[heads.value_width], total[heads.value_width + 1] = _NOTHING, 0.0
 
 
 def _merge(k: Kernel, total: Pointer, more: Pointer, heads: Heads) -> None:
@@ -209,40 +215,37 @@ class _Segment:
         for start in self.k.range(low // PAGE * PAGE, high, PAGE):
             yield start, self.pages[start // PAGE].to(i64)
 
-    def _key_columns(self, page: Pointer) -> Iterator[tuple[Value, Pointer, Value]]:
+    def _key_columns(self, page: Pointer) -> Iterator[tuple[Value, Pointer, Line]]:
         """Each column of a page of keys: its number, its address and its floats."""
         k, kind = self.k, self.heads.kv_type
         if kind == F16:
             for column in k.range(self.heads.key_width):
                 line = page + column * (2 * PAGE)
-                yield column, line, numerics.from_half(k, line.view(u16).load(0, PAGE))
+                yield column, line, partial(_halves, k, line)
             return
         for first in k.range(0, self.heads.key_width, kind.block):
             block = page + first // kind.block * (kind.block_bytes * PAGE)
-            scales = numerics.from_half(k, block.view(u16).load(0, PAGE))
             for code in k.range(kind.block):
                 line = block + (2 + code) * PAGE
-                yield first + code, line, line.view(i8).load(0, PAGE).to(f32) * scales
+                yield first + code, line, partial(_scaled_bytes, line, partial(_halves, k, block))
 
-    def _value_columns(self, row: Pointer, column: Index, lanes: int) -> Value:
+    def _value_columns(self, row: Pointer, column: Index) -> Line:
         kind = self.heads.kv_type
         source = row + column // kind.block * kind.block_bytes
         if kind == F16:
-            return numerics.from_half(self.k, source.view(u16).load(0, lanes))
-        return (source + 2).view(i8).load(0, lanes).to(f32) * numerics.from_half(self.k, source.view(u16)[0])
+            return partial(_halves, self.k, source)
+        return partial(_scaled_bytes, source + 2, lambda *_: _halves(self.k, source, 0, 1))
 
     def score(self, size: int, low: Value, high: Value) -> None:
-        k, heads = self.k, self.heads
+        heads = self.heads
         for start, page in self._pages(low, high):
-            totals = [k.zeros(PAGE) for _ in range(size)]
+            tile = _Tile(self.k, size, PAGE)
             values = self.values + page * heads.value_page
-            for column, line, keys in self._key_columns(self.keys + page * heads.key_page):
-                line.prefetch(2048)
+            for column, address, line in self._key_columns(self.keys + page * heads.key_page):
+                address.prefetch(_AHEAD)
                 values.prefetch(column * (heads.value_page // heads.key_width))
-                for i, total in enumerate(totals):
-                    total.set(k.fma(keys, self.query(i)[column], total))
-            for i, total in enumerate(totals):
-                self.scores(i)[start] = total
+                tile.add([self.query(i)[column] for i in range(size)], line)
+            tile.store([self.scores(i) + start for i in range(size)])
 
     def soften(self, i: Value, low: Value, high: Value, own_low: Value, own_high: Value) -> None:
         """Turn a query's scores into weights. Rows that it cannot see get exactly 0, so they change no sum."""
@@ -265,12 +268,37 @@ class _Segment:
     def weigh(self, size: int, low: Value, high: Value) -> None:
         k, heads = self.k, self.heads
         for column, lanes in k.chunks(heads.value_width, 32):
-            totals = [k.zeros(lanes) for _ in range(size)]
+            tile = _Tile(k, size, lanes)
             for start, page in self._pages(low, high):
                 for slot in k.range((low - start).max(0), (high - start).min(PAGE)):
                     row = self.values + page * heads.value_page + slot * (heads.value_page // PAGE)
-                    values = self._value_columns(row, column, lanes)
-                    for i, total in enumerate(totals):
-                        total.set(k.fma(values, (self.scores(i) + start)[slot], total))
-            for i, total in enumerate(totals):
-                self.partial(i)[column] = total
+                    tile.add([(self.scores(i) + start)[slot] for i in range(size)], self._value_columns(row, column))
+            tile.store([self.partial(i) + column for i in range(size)])
+
+
+def _halves(k: Kernel, source: Pointer, start: int, lanes: int) -> Value:
+    return numerics.from_half(k, source.view(u16).load(start, lanes))
+
+
+def _scaled_bytes(source: Pointer, scales: Line, start: int, lanes: int) -> Value:
+    return source.view(i8).load(start, lanes).to(f32) * scales(start, lanes)
+
+
+class _Tile:
+    """A sum of outer products, in registers. Lines are loaded a register at a time, so that the sums never spill."""
+
+    def __init__(self, k: Kernel, rows: int, width: int) -> None:
+        self.k = k
+        parts = {start: min(k.isa.lanes, width - start) for start in range(0, width, k.isa.lanes)}
+        self.totals = {start: [k.zeros(lanes) for _ in range(rows)] for start, lanes in parts.items()}
+
+    def add(self, factors: list[Value], line: Line) -> None:
+        for start, totals in self.totals.items():
+            part = line(start, totals[0].lanes)
+            for factor, total in zip(factors, totals, strict=True):
+                total.set(self.k.fma(part, factor, total))
+
+    def store(self, rows: list[Pointer]) -> None:
+        for start, totals in self.totals.items():
+            for row, total in zip(rows, totals, strict=True):
+                row[start] = total

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row
 from plait.backends.cpu.kernels.panels import Format, format_of
-from plait.backends.cpu.simd import Pointer, Value, f32, i64, u8, u32
+from plait.backends.cpu.simd import Pointer, Value, Variable, f32, i64, u32
 from plait.quant.layouts import Layout
 
 CHUNK = 256
 # The most rows in one item. More would push their totals out of the fastest cache.
-BAND = 128
+BAND = 120
 # Holds an unpacked chunk and a band's totals, for the widest panel.
 SCRATCH_BYTES = (CHUNK + BAND) * 32 * 4
 # How far ahead of its use a weight is asked for, in bytes.
-_AHEAD = 2048
+_AHEAD = 4096
 
 
 def pack(k: Kernel, source: Bytes, target: Bytes, panels: Int, blocks: Int, *, layout: Layout) -> None:
@@ -99,31 +99,36 @@ def multiply(
         chunk_blocks, chunk_bytes = CHUNK // form.block, CHUNK // 32 * form.activation_bytes
         for first in k.range(0, blocks, chunk_blocks):
             held = (blocks - first).min(chunk_blocks)
-            _unpack_chunk(k, form, source + first * (panel * form.block_bytes), held, scratch.view(u32))
+            chunk = source + first * (panel * form.block_bytes)
+            _unpack_chunk(k, form, chunk, held, scratch.view(u32))
             activations = x + (first // chunk_blocks * rows + band * BAND) * chunk_bytes
             for row, size in k.tiles(count, form.rows):
                 pointers = [activations + (row + i) * chunk_bytes for i in range(size)]
-                _tile(k, form, scratch.view(u32), held * (form.block // 32), pointers, totals + row * panel)
+                _tile(k, form, chunk, scratch.view(u32), held * (form.block // 32), pointers, totals + row * panel)
         for row in k.range(count):
             target[row * stride] = totals.load(row * panel, panel)
 
 
+def _ask_for(place: Pointer, size: int) -> None:
+    """Spread out between products, a few prefetches at a time keep memory busy and never stall."""
+    for offset in range(0, size, 64):
+        place.prefetch(offset)
+
+
 def _groups(k: Kernel, form: Format, block: Pointer) -> Iterator[tuple[int, Iterator[Value]]]:
-    """Each group of a panel's block, as its first column and its lines, asking for later weights on the way."""
-    size, groups = k.isa.panel * form.block_bytes, form.block // form.group
-    wanted = range(_AHEAD, _AHEAD + size, 64)
-    for group in range(groups):
-        for offset in wanted[group * len(wanted) // groups : (group + 1) * len(wanted) // groups]:
-            block.view(u8).prefetch(offset)
-        yield group * form.group, form.unpack(k, block, group, 0, k.isa.panel)
+    """Each group of a panel's block, as its first column and its lines."""
+    for group, column in enumerate(range(0, form.block, form.group)):
+        yield column, form.operands(form.unpack(k, block, group, 0, k.isa.panel))
 
 
 def _one_row(k: Kernel, form: Format, source: Pointer, blocks: Value, x: Pointer) -> Value:
     """With nothing to reuse them for, weights go from memory straight into the product."""
-    total = k.zeros(k.isa.panel)
+    total, share = k.zeros(k.isa.panel), k.isa.panel * form.block_bytes * form.group // form.block
     for block in k.range(blocks):
         activations = x + block * (form.block // 32 * form.activation_bytes)
-        for column, lines in _groups(k, form, source + block * (k.isa.panel * form.block_bytes)):
+        start = source + block * (k.isa.panel * form.block_bytes)
+        for column, lines in _groups(k, form, start):
+            _ask_for(start + _AHEAD + column // form.group * share, share)
             form.multiply(k, lines, column % 32, [activations + column // 32 * form.activation_bytes], [total])
     return total
 
@@ -138,14 +143,21 @@ def _unpack_chunk(k: Kernel, form: Format, source: Pointer, blocks: Value, unpac
                 target += panel
 
 
-def _tile(k: Kernel, form: Format, unpacked: Pointer, steps: Value, rows: list[Pointer], totals: Pointer) -> None:
+def _tile(
+    k: Kernel, form: Format, chunk: Pointer, unpacked: Pointer, steps: Value, rows: list[Pointer], totals: Pointer
+) -> None:
     """Add `steps` times 32 unpacked columns to a few rows' totals."""
-    panel = k.isa.panel
-    sums = [k.variable(totals.load(i * panel, panel)) for i in range(len(rows))]
+    panel, share = k.isa.panel, k.isa.panel * form.block_bytes * 32 // form.block
+    homes = [Variable(totals + i * panel, panel) for i in range(len(rows))]
+    sums = [k.variable(home) for home in homes] if form.holds_totals else homes
     for step in k.range(steps):
+        _ask_for(chunk + max(_AHEAD, CHUNK // 32 * share) + step * share, share)
+        streamed = len(rows) * form.activation_bytes
+        _ask_for(rows[0] + (step + CHUNK // 32) * streamed, streamed)
         for column in range(0, 32, form.group):
-            start = unpacked + (step * 32 + column) // form.group * (form.lines * panel)
+            start = unpacked + (step * (32 // form.group) + column // form.group) * (form.lines * panel)
             lines = (start.load(line * panel, panel) for line in range(form.lines))
             form.multiply(k, lines, column, [row + step * form.activation_bytes for row in rows], sums)
-    for i, total in enumerate(sums):
-        totals[i * panel] = total
+    if form.holds_totals:
+        for home, total in zip(homes, sums, strict=True):
+            home.set(total)

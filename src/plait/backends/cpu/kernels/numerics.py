@@ -7,6 +7,8 @@ from plait.backends.cpu.kernel import Kernel
 from plait.backends.cpu.simd import Value, f16, f32, f64, i8, i32, u16, u32
 
 LARGEST_HALF = 65504.0
+# A minimax fit of 2**x on [-0.5, 0.5], to within 1e-7.
+_TWO_TO_THE = (1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274)
 
 
 def polynomial(k: Kernel, x: Value, coefficients: Sequence[float]) -> Value:
@@ -18,16 +20,12 @@ def polynomial(k: Kernel, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(k: Kernel, x: Value) -> Value:
-    """Exactly 1 at 0 and exactly 0 below -80, which keeps slow subnormal numbers out of what follows."""
-    bounded = (x > 88).select(k.constant(88, f32), x)
+    """For x up to 80. Exactly 1 at 0 and exactly 0 below -80, which keeps slow subnormal numbers out of what follows."""
     # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
-    shifted = k.fma(bounded, 1 / math.log(2), 1.5 * 2**23)
-    power = shifted - 1.5 * 2**23
-    # ln 2 is taken in two parts, of which the first multiplies exactly.
-    rest = k.fma(power, 355 / 512 - math.log(2), k.fma(power, -355 / 512, bounded))
-    series = polynomial(k, rest, [1 / math.factorial(n) for n in range(7)])
-    result = series * ((shifted.view(i32) + 127) << 23).view(f32)
-    return (x < -80).select(k.constant(0, f32), result)
+    shifted = k.fma(x, math.log2(math.e), 1.5 * 2**23)
+    fraction = k.fma(x, math.log2(math.e), 1.5 * 2**23 - shifted)
+    power = polynomial(k, fraction, _TWO_TO_THE) * ((shifted.view(i32) + 127) << 23).view(f32)
+    return (x < -80).select(k.constant(0, f32), power)
 
 
 def sigmoid(k: Kernel, x: Value) -> Value:

@@ -9,10 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
+from plait.backends.cpu.dots import Avx2WideDot
 from plait.backends.cpu.isa import Isa
 from plait.backends.cpu.kernel import Kernel
 from plait.backends.cpu.kernels import numerics
-from plait.backends.cpu.simd import Index, Pointer, Type, Value, Variable, f32, i8, i32, u8, u16, u32
+from plait.backends.cpu.simd import Index, Pointer, Type, Value, Variable, f32, i8, i16, i32, u8, u16, u32
 from plait.quant.layouts import BF16, F32, Bits, Blocks, Field, Layout, Plane
 
 _EACH_BYTE = 0x01010101
@@ -34,7 +35,9 @@ class Format(ABC):
     group: int  # columns in a group
     lines: int  # lines in a group
     rows: int  # activation rows in a tile
+    holds_totals = True  # whether a tile has the registers for its totals
     activation_bytes: int  # bytes for 32 prepared activations
+    activation_form: tuple[int, ...] = ()  # types that agree in this can share prepared activations
 
     @abstractmethod
     def pack(self, k: Kernel, source: Pointer, target: Pointer, row: Value) -> None:
@@ -43,6 +46,10 @@ class Format(ABC):
     @abstractmethod
     def unpack(self, k: Kernel, block: Pointer, group: int, row: Index, lanes: int) -> Iterator[Value]:
         """A group's lines, for `lanes` rows from `row` on."""
+
+    def operands(self, lines: Iterator[Value]) -> Iterator[Value]:
+        """The lines as `multiply` takes them."""
+        return lines
 
     @abstractmethod
     def weights(self, lines: Iterator[Value]) -> Iterator[Value]:
@@ -93,21 +100,26 @@ class FloatFormat(Format):
 
 
 class BlockFormat(Format):
-    """A group's lines are its codes, four columns to a line, then a scale and perhaps an offset.
+    """A group's lines are its codes, four columns to a line, then a scale and, if the type has mins, an offset.
 
-    A weight is code * scale + offset. 32 prepared activations are their int8 codes, then four floats: their scale,
-    their sum, and the sums of their two halves.
+    32 prepared activations are their int8 codes, their scale, and a word for each group: their sum, to multiply
+    an offset by, or else the `Dot.correction` for the type's zero.
     """
 
-    activation_bytes = 48
+    code_bytes = 1
 
     def __init__(self, layout: Blocks, isa: Isa) -> None:
         self.layout, self.panel, self.rows = layout, isa.panel, isa.integer_rows
         self.block, self.block_bytes, self.group = layout.block, layout.block_bytes, layout.group
-        self.signed = layout.signed_codes and isa.dot.takes_signed
+        self.dot = isa.dot if self.code_bytes == 1 else Avx2WideDot
+        self.holds_totals = isa.lanes != 8
+        self.signed = layout.signed_codes and self.dot.takes_signed
         self.zero = 128 if layout.signed_codes and not self.signed else layout.zero
-        self.has_offset = bool(self.zero) or layout.m is not None
-        self.lines = self.group // 4 + 1 + self.has_offset
+        self.has_offset = layout.m is not None
+        self.words = self.group * self.code_bytes // 4
+        self.lines = self.words + 1 + self.has_offset
+        self.activation_bytes = 32 * self.code_bytes + 4 + 4 * (32 // self.group)
+        self.activation_form = (self.code_bytes, self.group, self.zero, self.has_offset)
         self.units: dict[int, Type] = {}
         offset = 0
         while offset < layout.block_bytes:
@@ -147,41 +159,61 @@ class BlockFormat(Format):
         for column in range(group * self.group, (group + 1) * self.group, 4):
             codes = gather(tuple(_packed_bits(plane, column) for plane in layout.planes), _EACH_BYTE)
             yield codes ^ 0x80 * _EACH_BYTE if layout.signed_codes and not self.signed else codes
-        scale = factor(layout.d, layout.scales, layout.signed_scales)
-        yield scale
+        yield factor(layout.d, layout.scales, layout.signed_scales)
         if layout.m is not None:
             yield factor(layout.m, layout.mins, False) * layout.min_sign
-        elif self.zero:
-            yield scale * -self.zero
 
     def weights(self, lines: Iterator[Value]) -> Iterator[Value]:
         codes = Value.join([next(lines).view(i8 if self.signed else u8) for _ in range(self.group // 4)])
-        weights = codes.to(f32) * next(lines)
+        weights = (codes.to(i32) - self.zero).to(f32) * next(lines)
         yield weights + next(lines) if self.has_offset else weights
 
     def prepare(self, activations: Value, target: Pointer) -> None:
         codes, scale = numerics.to_int8(activations)
-        target.view(i8)[0] = codes
-        low, high = (half.sum() for half in codes.to(i32).split(16))
-        floats = (target + 32).view(f32)
-        floats[0] = scale
-        for index, total in enumerate((low + high, low, high), 1):
-            floats[index] = total.to(f32) * scale
+        stored = self.arranged(codes)
+        target.view(stored.type)[0] = stored
+        extras = (target + 32 * self.code_bytes).view(f32)
+        extras[0] = scale
+        for index, part in enumerate(codes.split(self.group), 1):
+            if self.has_offset:
+                extras[index] = part.to(i32).sum().to(f32) * scale
+            elif self.zero:
+                extras.view(i32)[index] = self.dot.correction(part, self.zero)
+
+    def arranged(self, codes: Value) -> Value:
+        """32 activation codes as they are stored."""
+        return codes
 
     def multiply(
         self, k: Kernel, lines: Iterator[Value], column: int, rows: Sequence[Pointer], totals: Sequence[Variable]
     ) -> None:
-        dots = [k.isa.dot(k.isa.lanes, None if self.signed else 2**self.layout.code_bits - 1) for _ in rows]
-        for quad in range(column // 4, (column + self.group) // 4):
+        extras, own = [(row + 32 * self.code_bytes).view(f32) for row in rows], 1 + column // self.group
+        largest = max(self.zero, 2**self.layout.code_bits - 1 - self.zero)
+        dots = [self.dot(k.isa.lanes, largest, extra.view(i32)[own] if self.zero else None) for extra in extras]
+        for word in range(self.words):
             codes = next(lines).view(u32)
             for row, dot in zip(rows, dots, strict=True):
-                dot.add(codes, row.view(u32)[quad])
+                dot.add(codes, (row + column * self.code_bytes).view(u32)[word])
         scale, *offset = (line.view(f32) for line in lines)
-        for row, dot, total in zip(rows, dots, totals, strict=True):
-            floats = (row + 32).view(f32)
-            if offset:
-                total.set(k.fma(offset[0], floats[1 if self.group == 32 else 2 + column // 16], total))
-            total.set(k.fma(dot.total().to(f32), scale * floats[0], total))
+        for extra, dot, total in zip(extras, dots, totals, strict=True):
+            start = k.fma(offset[0], extra[own], total) if offset else total
+            total.set(k.fma(dot.total().to(f32), scale * extra[0], start))
+
+
+class WideFormat(BlockFormat):
+    """Signed bytes where the byte product cannot take them. Four columns become two lines: even ones, then odd."""
+
+    code_bytes = 2
+
+    def operands(self, lines: Iterator[Value]) -> Iterator[Value]:
+        for _ in range(self.group // 4):
+            # Codes stay in the high byte, which saves two shifts; the scale takes the factor back, exactly.
+            codes = next(lines).view(u16)
+            yield from (codes << 8, codes & 0xFF00)
+        yield next(lines) * (1 / 256)
+
+    def arranged(self, codes: Value) -> Value:
+        return codes.shuffle(first + i for first in range(0, 32, 4) for i in (0, 2, 1, 3)).to(i16)
 
 
 def _packed_bits(plane: Plane, column: int) -> Bits:
@@ -197,4 +229,6 @@ def _deal_bits(word: Value) -> Value:
 
 
 def format_of(layout: Layout, isa: Isa) -> Format:
-    return BlockFormat(layout, isa) if isinstance(layout, Blocks) else FloatFormat(layout, isa)
+    if not isinstance(layout, Blocks):
+        return FloatFormat(layout, isa)
+    return (WideFormat if layout.signed_codes and not isa.dot.takes_bytes else BlockFormat)(layout, isa)

@@ -1,0 +1,111 @@
+"""Exact integer dot products, one class for each kind of instruction."""
+
+from plait.backends.cpu.simd import Type, Value, call, i8, i16, i32, u8
+
+
+class Dot:
+    """A running sum, in each 32-bit lane, of that lane's weight codes times a word of int8 activations.
+
+    `largest` bounds the size of a code less its type's zero. `start` is a word made by `correction`.
+    This is the portable form.
+    """
+
+    # Whether codes may be signed bytes, and whether they may use all eight bits.
+    takes_signed = takes_bytes = True
+
+    def __init__(self, lanes: int, largest: int, start: Value | None = None) -> None:
+        self.lanes, self.largest = lanes, largest
+        self.sum = None if start is None else start.view(i32)
+
+    @staticmethod
+    def correction(activations: Value, zero: int) -> Value:
+        """The word to start from, so that the sum is as if `zero` had been taken from every code."""
+        return activations.to(i32).sum() * -zero
+
+    def add(self, codes: Value, word: Value) -> None:
+        # Products of two bytes fit 16 bits, where even the oldest vector units multiply.
+        a, b = codes.view(i16), word.broadcast(codes.lanes).view(i16)
+        for products in (((a << 8) >> 8) * ((b << 8) >> 8), (a >> 8) * (b >> 8)):
+            pairs = products.view(i32)
+            self.accumulate(((pairs << 16) >> 16) + (pairs >> 16))
+
+    def total(self) -> Value:
+        assert self.sum is not None
+        return self.sum
+
+    def accumulate(self, terms: Value) -> None:
+        self.sum = terms if self.sum is None else self.sum + terms
+
+    def native(self, name: str, result: Type, *operands: Value) -> Value:
+        """Apply an instruction to each register's worth of the operands."""
+        builder, lanes = operands[0].builder, self.lanes * 32 // result.bits
+        pieces = zip(*(operand.split(self.lanes * 32 // operand.type.bits) for operand in operands), strict=True)
+        results = [call(builder, name, result.llvm(lanes), *(part.ir for part in piece)) for piece in pieces]
+        return Value.join([Value(builder, value, result, lanes) for value in results])
+
+
+class VnniDot(Dot):
+    takes_signed = False
+
+    def instruction(self) -> str:
+        return f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+
+    def add(self, codes: Value, word: Value) -> None:
+        start = Value.constant(codes.builder, [0], i32) if self.sum is None else self.sum
+        operands = (start.broadcast(codes.lanes), codes.view(u8), word.broadcast(codes.lanes).view(i8))
+        self.sum = self.native(self.instruction(), i32, *operands)
+
+
+class NeonDot(VnniDot):
+    takes_signed = True
+
+    def instruction(self) -> str:
+        return "llvm.aarch64.neon.sdot.v4i32.v16i8"
+
+
+class Avx2Dot(Dot):
+    """AVX2 multiplies into saturating 16-bit sums of two. Those are added up for as long as the total must fit.
+
+    A correction is applied in 16 bits too. The additions wrap, so only the corrected total has to fit.
+    """
+
+    takes_signed = takes_bytes = False
+
+    def __init__(self, lanes: int, largest: int, start: Value | None = None) -> None:
+        super().__init__(lanes, largest)
+        self.start, self.room = start, 32767 // (2 * 127 * largest)
+        self.pairs: Value | None = None
+        self.held = 0
+
+    @staticmethod
+    def correction(activations: Value, zero: int) -> Value:
+        pairs = activations.to(i16).view(i32)
+        pairs = (pairs + (pairs >> 16)).to(i16)
+        return (pairs.view(i32).reduce(lambda a, b: (a.view(i16) + b.view(i16)).view(i32)).view(i16) * -zero).view(i32)
+
+    def add(self, codes: Value, word: Value) -> None:
+        assert self.start is None or self.sum is None, "a corrected sum must fit 16 bits to its end"
+        if self.start is not None and self.pairs is None:
+            self.pairs = self.start.broadcast(codes.lanes).view(i16)
+        pairs = self.native("llvm.x86.avx2.pmadd.ub.sw", i16, codes.view(u8), word.broadcast(codes.lanes).view(i8))
+        self.pairs = pairs if self.pairs is None else self.pairs + pairs
+        self.held += 1
+        if self.held == self.room:
+            self._widen()
+
+    def total(self) -> Value:
+        self._widen()
+        return super().total()
+
+    def _widen(self) -> None:
+        if self.pairs is not None:
+            self.accumulate(self.native("llvm.x86.avx2.pmadd.wd", i32, *self.pairs.align(1)))
+        self.pairs, self.held = None, 0
+
+
+class Avx2WideDot(Dot):
+    """For codes that would saturate `Avx2Dot`. Codes and activations are both int16, two to a word."""
+
+    def add(self, codes: Value, word: Value) -> None:
+        operands = (codes.view(i16), word.broadcast(codes.lanes).view(i16))
+        self.accumulate(self.native("llvm.x86.avx2.pmadd.wd", i32, *operands))
