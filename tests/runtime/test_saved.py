@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import json
 import struct
 
@@ -99,6 +100,35 @@ def test_a_full_context_loads_over_its_own_rows_but_not_from_a_damaged_file(path
     context.load(path)
     assert_holds(context, 0, tokens(250, first=1))
     check_pages(context)
+
+
+@pytest.mark.parametrize("interrupts", [{0}, {1}, {3}, {2, 4}])
+def test_an_interrupted_load_over_a_full_context_changes_nothing(path, interrupts):
+    holding(1100, first=1, size=1200)[0].save(path)
+    context, backend = holding(1100, size=1200)
+    context.copy(0, 1, end=3)
+    write, calls = backend.write, itertools.count()
+
+    def interrupted(*arguments):
+        write(*arguments)
+        if next(calls) in interrupts:
+            raise KeyboardInterrupt
+
+    backend.write = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        context.load(path)
+    check_pages(context)
+    assert_holds(context, 0, tokens(1100))
+    assert_holds(context, 1, tokens(3))
+
+
+def test_a_load_with_nowhere_to_keep_the_old_rows_changes_nothing(path, monkeypatch):
+    holding(250, first=1)[0].save(path)
+    context, _ = holding(250)
+    monkeypatch.setattr("tempfile.tempdir", str(path.parent / "missing"))
+    with pytest.raises(FileError, match="temporary file"):
+        context.load(path)
+    assert_holds(context, 0, tokens(250))
 
 
 @pytest.mark.parametrize(

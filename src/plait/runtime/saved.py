@@ -4,15 +4,17 @@ import hashlib
 import json
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from plait.backends.base import Storage
+from plait.errors import FileError
 from plait.formats.files import Reader, atomic_path
 from plait.graph.state import PAGE, Paged
 from plait.memory.history import NEXT, ROW, SPAN_START, TIME, History, Marks
@@ -74,6 +76,36 @@ def save(path: Path, form: Format, history: History, storage: Storage) -> None:
         file.write(digest.digest())
 
 
+@contextmanager
+def backup(form: Format, storage: Storage, pages: Sequence[int]) -> Iterator[Callable[[], None]]:
+    """Gives a function that puts back what the pages hold now. That waits on disk, as memory may be full."""
+    if not pages:
+        yield lambda: None
+        return
+    from tempfile import TemporaryFile
+
+    chunks = [(state, pages[chunk]) for state, chunk, _ in form.chunks(len(pages) * PAGE)]
+
+    def restore(file: IO[bytes]) -> None:
+        while True:
+            # A second Ctrl-C must not leave the rows half restored.
+            with suppress(KeyboardInterrupt):
+                file.seek(0)
+                for state, part in chunks:
+                    data = file.read(len(part) * PAGE * row_bytes(state, form.kv_type))
+                    storage.write(state, part, np.frombuffer(data, np.uint8).reshape(len(part) * PAGE, -1))
+                return
+
+    try:
+        with TemporaryFile() as file:
+            for state, part in chunks:
+                file.write(storage.read(state, part).tobytes())
+            file.flush()
+            yield lambda: restore(file)
+    except OSError as error:
+        raise FileError(f"cannot keep the old rows in a temporary file: {error.strerror or error}") from error
+
+
 class SavedFile:
     """A file whose header is sound and fits `form`."""
 
@@ -82,18 +114,14 @@ class SavedFile:
         self._offset, self._digest = 0, hashlib.sha256()
         self.rows, marks = self._check_header(self._read_header())
         self.marks = self._read_marks(marks)
-        self._body = self._offset, self._digest.copy()
 
-    def transfer(self, storage: Storage | None, pages: "array[int]") -> None:
-        """Read the rows into `pages`, which are rubbish if this raises. With no storage, only check them."""
-        self._offset, self._digest = self._body[0], self._body[1].copy()
+    def transfer(self, storage: Storage, pages: "array[int]") -> None:
+        """Read the rows into `pages`, which are rubbish if this raises."""
         for state, chunk, rows in self._form.chunks(self.rows):
             width = row_bytes(state, self._form.kv_type)
-            data = self._read(rows * width)
-            if storage is not None:
-                padded = np.zeros((len(pages[chunk]) * PAGE, width), np.uint8)
-                padded[:rows] = data.reshape(rows, width)
-                storage.write(state, pages[chunk], padded)
+            padded = np.zeros((len(pages[chunk]) * PAGE, width), np.uint8)
+            padded[:rows] = self._read(rows * width).reshape(rows, width)
+            storage.write(state, pages[chunk], padded)
         self._check_digest()
 
     def _read_header(self) -> dict[str, Any]:
