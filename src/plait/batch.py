@@ -34,7 +34,9 @@ class Batch:
     """The rows for one call of `Context.decode`."""
 
     def __init__(self, spans: Iterable[Span] = ()) -> None:
-        self.spans = list(spans)
+        self.spans = list(spans) if isinstance(spans, Iterable) else [spans]
+        if not all(isinstance(span, Span) for span in self.spans):
+            raise BatchError("a batch starts empty, or with another batch's spans; give it tokens with `add`")
 
     def add(
         self,

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from plait.errors import BatchError, ContextLengthError
+from plait.batch import Batch
+from plait.errors import BatchError, ContextLengthError, InputError
 from tests.runtime.test_context import assert_holds, batch, tokens
 from tests.runtime.toy import TAGS, VOCAB, WIDTH, toy
 
@@ -51,6 +52,17 @@ def test_a_refusal_names_the_span_and_computes_nothing(span, cause):
 def test_an_empty_batch_is_refused():
     with pytest.raises(BatchError, match="empty"):
         toy()[0].decode(batch())
+
+
+@pytest.mark.parametrize("given", [[1, 2, 3], 1, "text"])
+def test_a_batch_is_not_made_from_tokens(given):
+    with pytest.raises(BatchError, match="`add`"):
+        Batch(given)
+
+
+def test_fits_needs_rows_by_sequence():
+    with pytest.raises(InputError, match="dict"):
+        toy()[0].fits(3)
 
 
 def test_a_model_without_tags_refuses_them():
