@@ -62,6 +62,8 @@ def test_line_ends_in_files_do_not_reach_the_model(command, llama, tmp_path, sav
 def test_an_empty_prompt_file_and_two_system_messages_are_refused(command, llama, tmp_path):
     (path := tmp_path / "text").touch()
     assert command("run", llama, "-f", path).refused("text is empty")
+    for flag in ("-f", "-sysf", "--chat-template-file"):  # as an unset shell variable leaves it
+        assert command("run", llama, "Hi", flag, "").refused('cannot read ""')
     assert command("run", llama, "Hi", "-sysf", path, "-sys", "Be brief").refused("not both")
 
 

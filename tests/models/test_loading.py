@@ -209,10 +209,10 @@ def test_a_tied_head_that_is_stored_is_kept_if_any_weight_differs(tiny):
         assert ("output.weight" in model.tensors) == bool(change)
 
 
-@pytest.mark.parametrize("key", ["rope.scaling.yarn_beta_fast", "attention.layer_norm_epsilon", "rope.base"])
+@pytest.mark.parametrize("key", ["rope.scaling.factor", "rope.scaling.original_context_length", "vocab_size", "base"])
 def test_an_override_that_would_change_nothing_is_refused(tiny, key):
-    with pytest.raises(UnsupportedError, match=key):
-        describe(open_checkpoint(tiny("llama").folder), overrides={key: 2})
+    with pytest.raises(UnsupportedError, match=f"overriding {key}"):
+        describe(open_checkpoint(tiny("llama").folder), overrides={"rope.scaling.type": "none", key: 2})
 
 
 @pytest.mark.parametrize("options", [{"hidden": "last"}, {"taps": [3]}, {"taps": [-1]}])

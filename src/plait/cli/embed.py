@@ -34,7 +34,7 @@ def execute(args: Namespace) -> None:
     if args.output is not None and not args.output.lower().endswith(".npy"):
         raise UsageError("--output writes a .npy file; for JSON, redirect standard output")
     texts = [*args.prompt, *args.words]
-    if args.file or not (texts or stdin_is_terminal()):
+    if args.file is not None or not (texts or stdin_is_terminal()):
         texts += [line for line in read_input(args.file).split("\n") if line.strip()]
     if not texts:
         raise UsageError("give some texts, or pipe them in, one a line")

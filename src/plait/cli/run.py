@@ -38,12 +38,12 @@ def configure(parser: Parser) -> None:
 def execute(args: Namespace) -> None:
     options = sampling.options(args)
     system = _unescaped(args.system, args)
-    if args.system_prompt_file:
+    if args.system_prompt_file is not None:
         if system is not None:
             raise UsageError("give the system message with -sys or with -sysf, not both")
         system = read_input(args.system_prompt_file).rstrip("\n")
     messages = [] if system is None else [{"role": "system", "content": system}]
-    template = read_input(args.chat_template_file) if args.chat_template_file else None
+    template = None if args.chat_template_file is None else read_input(args.chat_template_file)
     variables = args.chat_template_kwargs | ({} if args.think is None else {"enable_thinking": args.think})
     if args.raw and (messages or variables or template is not None or args.interactive):
         raise UsageError("--raw uses no chat template, so it takes no system message, template options or -i")
@@ -77,7 +77,7 @@ def _prompt(args: Namespace) -> str | None:
     typed = args.words if args.prompt is None else [args.prompt, *args.words]
     refuse_words(typed[1:])
     parts = [_unescaped(text, args) or "" for text in typed]
-    if args.file:
+    if args.file is not None:
         if not (text := read_input(args.file)):
             raise FileError(f"{args.file} is empty")
         # As in llama.cpp, the newline that editors put at the end is no part of the prompt.

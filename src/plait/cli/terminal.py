@@ -45,7 +45,7 @@ def stdin_is_terminal() -> bool:
 
 def read_input(path: str | None = None, *, verbatim: bool = False) -> str:
     """A file's text, or standard input's. Unless `verbatim`, a BOM is dropped and CRLF or CR is a newline."""
-    name = "standard input" if path in (None, "-") else path
+    name = "standard input" if path in (None, "-") else path or '""'
     try:
         if path is not None and path != "-":
             with open(os.path.expanduser(path), "rb") as file:

@@ -21,7 +21,8 @@ _HARMLESS = (
     "vocab_size",
     "tensor_data_layout",
     "rope.scaling.finetuned",
-    # These are read where the scaling is YaRN, and mean nothing once it is overridden.
+    # These are read by the kinds of scaling that use them, and mean nothing under another.
+    *("rope.scaling.factor", "rope.scale_linear", "rope.scaling.original_context_length"),
     *(f"rope.scaling.yarn_{name}" for name in ("attn_factor", "ext_factor", "beta_fast", "beta_slow", "truncate")),
     "classifier.output_labels",
     "use_parallel_residual",
@@ -86,7 +87,9 @@ class Description:
         self.labels = graph.outputs["logits"].width if network.scorer else 0
 
     def _refuse_unused(self) -> None:
-        if unread := [key for key in self._settings.unread() if key not in _HARMLESS or key in self._overrides]:
+        if idle := [key for key in self._settings.unread() if key in self._overrides]:
+            raise UnsupportedError(f"overriding {idle[0]} would change nothing, as this model does not use it")
+        if unread := [key for key in self._settings.unread() if key not in _HARMLESS]:
             raise UnsupportedError(f"the setting {self.architecture}.{unread[0]} is not supported")
         if unused := [name for name in self._weights.stored if name not in self._weights.taken]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.architecture} model that plait runs")

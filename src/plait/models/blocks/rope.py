@@ -53,13 +53,15 @@ def _scaled(parts: Parts, base: float, width: int) -> tuple[Floats, float]:
     settings, frequencies = parts.settings, base_frequencies(base, width)
     # A factor with no type is linear, and a factor of 0 is unset. Old files have the second key.
     kind = settings.choice("rope.scaling.type", {name: name for name in ("none", "linear", "yarn")}, "linear")
-    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1)) or 1
-    trained = settings.integer("rope.scaling.original_context_length", parts.context_length)
+    factor = 1.0
+    if kind != "none":
+        factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1)) or 1
     magnitude = settings.positive("rope.scaling.attn_factor", 1)
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
         settings.expect("rope.scaling.yarn_ext_factor", 1)
+        trained = settings.integer("rope.scaling.original_context_length", parts.context_length)
         share = _yarn_share(settings, base, width, trained)
         frequencies *= 1 - share + share / factor
         magnitude *= settings.positive("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
