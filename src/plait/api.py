@@ -202,9 +202,8 @@ class Model:
 
     def request(self, prompt: PromptLike, options: SamplingOptions, *, continuing: bool = True) -> Request:
         """A checked request, for callers that hand it to `engine` themselves."""
-        description = self.description
         self._check_generates()
-        rows = Prompt(prompt_parts(prompt, self.tokenizer), description.vocab_size, description.input_width)
+        rows = Prompt(prompt_parts(prompt, self.tokenizer), self._context.rules)
         request = Request(rows, options, self.tokenizer, continuing=continuing)
         self.engine.check(request)
         return request
@@ -303,7 +302,9 @@ class Model:
             raise InputError(f"chat_template_kwargs cannot set {min(taken)!r}")
 
         def request(messages: Messages) -> Request:
-            return self.request(self.template.encode(messages, tools=tools, **variables), sampling, continuing=False)
+            prompt = self.template.encode(messages, tools=tools, **variables)
+            self.template.check_reads(tools)
+            return self.request(prompt, sampling, continuing=False)
 
         return request
 

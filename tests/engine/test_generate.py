@@ -153,6 +153,15 @@ def test_a_default_that_cannot_be_used_is_named_and_can_be_overridden(model):
     assert len(model.generate("a", mirostat=0, max_tokens=2, **GREEDY).tokens) == 2
 
 
+def test_a_template_that_would_drop_the_messages_or_the_tools_is_refused(load):
+    with pytest.raises(plait.TemplateError, match="not a name or a path"):
+        load(chat_template="chatml").chat(HELLO)
+    model = load()
+    with pytest.raises(plait.TemplateError, match="no place for tools"):
+        model.chat(HELLO, tools=[{}])
+    assert model.chat(HELLO, tools=[], max_tokens=0).finish_reason == "length"
+
+
 def test_chat_uses_the_template_and_its_options(load):
     model = load(chat_template="{{ messages[0].content }}{{ tools | length }}{{ ending }}")
     options = {"max_tokens": 6, "logprobs": 0, **GREEDY}
@@ -173,8 +182,8 @@ def test_chat_uses_the_template_and_its_options(load):
         ([-1], {}, "token -1"),
         ([2**70], {}, "integers"),
         (["a", np.zeros(WIDTH)], {}, "integers"),
-        (["a", np.zeros((2, 5))], {}, f"5 wide; the model takes {WIDTH}"),
-        (np.full((1, WIDTH), np.nan), {}, "not finite"),
+        (["a", np.zeros((2, 5))], {}, f"width 5, and the model's input width is {WIDTH}"),
+        (np.full((1, WIDTH), np.nan), {}, "non-finite"),
         (np.zeros((1, 2, WIDTH)), {}, "shape"),
         ("a", {"temp": 1}, "unknown option 'temp'"),
         ("a", {"logit_bias": {VOCAB: 1}}, f"token {VOCAB}"),

@@ -127,4 +127,5 @@ def packs(lengths: Sequence[int], rows: int, most: int) -> Iterator[list[int]]:
 def normalized(vectors: Floats) -> Floats:
     """Each row scaled to length 1. A row of zeros stays so."""
     lengths: Floats = np.sqrt(np.square(vectors).sum(axis=1, keepdims=True))
-    return vectors / np.maximum(lengths, np.float32(1e-12))
+    scaled: Floats = vectors / lengths.clip(min=1e-12)
+    return scaled

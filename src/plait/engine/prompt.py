@@ -11,6 +11,7 @@ import numpy as np
 from plait.batch import Batch, Span
 from plait.errors import BatchError, InputError
 from plait.memory.prefix import row_keys
+from plait.runtime.checks import Rules
 from plait.text.tokenizer import Tokenizer
 
 # Text, token ids, an array of embedding rows, or a list mixing them.
@@ -18,9 +19,9 @@ PromptLike = str | Sequence[Any] | np.ndarray[Any, Any]
 
 
 class Prompt:
-    def __init__(self, parts: Sequence[Any], vocab_size: int, width: int) -> None:
+    def __init__(self, parts: Sequence[Any], rules: Rules) -> None:
         """Each part is a flat run of token ids or an array of [rows, width]."""
-        self._spans = [_span(part, vocab_size, width) for part in parts if len(part)]
+        self._spans = [_span(part, rules) for part in parts if len(part)]
         if not self._spans:
             raise InputError("the prompt is empty")
         self.keys = row_keys(self._spans)
@@ -65,12 +66,12 @@ def _kind(item: object) -> str:
         return "text"
     if isinstance(item, Integral) and not isinstance(item, bool):
         return "id"
-    if isinstance(item, list | tuple | range) or getattr(item, "ndim", 0):
+    if isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0:
         return "rows"
     raise InputError(f"a prompt is made of text, token ids and arrays of embedding rows, not {short(item)}")
 
 
-def _span(part: Any, vocab_size: int, width: int) -> Span:
+def _span(part: Any, rules: Rules) -> Span:
     """Checked here as `decode` would, so that the caller gets the error and no step is spoiled."""
     batch = Batch()
     try:
@@ -81,13 +82,6 @@ def _span(part: Any, vocab_size: int, width: int) -> Span:
     except BatchError as problem:
         raise InputError(f"the prompt's {str(problem).removeprefix('span 0: ')}") from None
     (span,) = batch.spans
-    if span.embeddings is not None:
-        if span.embeddings.shape[1] != width:
-            raise InputError(
-                f"the prompt's embedding rows are {span.embeddings.shape[1]} wide; the model takes {width}"
-            )
-        if not np.isfinite(span.embeddings).all():
-            raise InputError("the prompt's embedding rows hold a value that is not finite")
-    elif outside := [token for token in span.tokens or () if not 0 <= token < vocab_size]:
-        raise InputError(f"the prompt holds token {outside[0]}; the vocabulary has ids 0 to {vocab_size - 1}")
+    if cause := rules.problem(span):
+        raise InputError(f"the prompt: {cause}")
     return span

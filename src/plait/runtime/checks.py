@@ -35,10 +35,10 @@ class Rules:
         if not spans:
             raise BatchError("the batch is empty")
         for number, span in enumerate(spans):
-            if problem := self._problem(span):
+            if problem := self.problem(span):
                 raise BatchError(f"span {number}: {problem}")
 
-    def _problem(self, span: Span) -> str | None:
+    def problem(self, span: Span) -> str | None:
         for seq in span.seqs:
             if not 0 <= seq < self.sequences:
                 return f"sequence {seq} is out of range: this context has sequences 0 to {self.sequences - 1}"

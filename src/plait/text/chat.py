@@ -61,8 +61,19 @@ class ChatTemplate:
                 parts = [self._mask.reveal(part) if isinstance(part, str) else part for part in own]
         return self._tokenizer.encode_parts(parts)
 
+    def check_reads(self, tools: Sequence[Message] | None) -> None:
+        """Refuse a template that would leave the conversation, or its tools, out of the prompt."""
+        source = self._sources[self._name(tools)]
+        if "messages" not in source:
+            raise TemplateError("the chat template never reads `messages`; give its Jinja text, not a name or a path")
+        if tools and "tools" not in source:
+            raise TemplateError("the chat template has no place for tools, so the model would not see them")
+
+    def _name(self, tools: object) -> str:
+        return "tool_use" if tools is not None and "tool_use" in self._sources else "default"
+
     def _render(self, inputs: Mapping[str, Any]) -> str:
-        name = "tool_use" if inputs["tools"] is not None and "tool_use" in self._sources else "default"
+        name = self._name(inputs["tools"])
         if name not in self._templates:
             self._templates[name] = Template(self._sources[name])
         return self._templates[name].render({**self._named, **inputs})
