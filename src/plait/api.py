@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 from weakref import WeakSet
 
@@ -29,6 +30,7 @@ from plait.runtime.context import Context
 from plait.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from plait.engine.grammar.matcher import Compiler
     from plait.text.chat import ChatTemplate
 
 Messages = Sequence[Mapping[str, Any]]
@@ -71,6 +73,7 @@ def load(
     Args:
         quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
         threads: By default, one for each core that the process may use.
+        device: "cpu", or an NVIDIA GPU as "cuda" or "cuda:N".
         kv_type: How keys and values are rounded: "F16" or "Q8_0".
         context_size: The most rows in memory, over all requests. By default, the model's trained length.
         micro_batch: The most prompt rows computed at once.
@@ -106,11 +109,22 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def _backend(device: str, threads: int | None, notify: Callable[[str], None] | None) -> Backend:
+    if str(device).lower().startswith("cuda"):
+        return _gpu_backend(str(device))
     if str(device).lower() != "cpu":
-        raise UnsupportedError(f'device {device!r} is not supported; the only device is "cpu"')
+        raise UnsupportedError(f'device {device!r} is not supported; the devices are "cpu", "cuda" and "cuda:N"')
     from plait.backends.cpu.backend import CpuBackend
 
     return CpuBackend(threads, notify=notify)
+
+
+def _gpu_backend(device: str) -> Backend:
+    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
+        raise UnsupportedError(f"device {device!r} needs {' and '.join(missing)}: pip install 'plait[gpu]' (Linux only)")
+    from plait.backends.cuda.backend import CudaBackend
+    from plait.backends.cuda.device import find
+
+    return CudaBackend(find(device))
 
 
 def _notify(line: str) -> None:
@@ -204,9 +218,23 @@ class Model:
         """A checked request, for callers that hand it to `engine` themselves."""
         self._check_generates()
         rows = Prompt(prompt_parts(prompt, self.tokenizer), self._context.rules)
-        request = Request(rows, options, self.tokenizer, continuing=continuing)
+        grammar = self._grammars.matcher(options) if options.constraints else None
+        request = Request(rows, options, self.tokenizer, grammar=grammar, continuing=continuing)
         self.engine.check(request)
         return request
+
+    def chat_request(self, messages: Messages, options: SamplingOptions, **chat: Any) -> Request:
+        """`request` for a conversation. The keywords are `chat`'s own, such as `tools`."""
+        return self.request(self.chat_prompt(messages, **chat).tokens, options, continuing=False)
+
+    def chat_prompt(self, messages: Messages, **chat: Any) -> Any:
+        """The prompt that `chat` would run, as `tokens` and `text`."""
+        from types import SimpleNamespace
+
+        given = {"tools": chat.get("tools"), **(chat.get("chat_template_kwargs") or {})}
+        return SimpleNamespace(
+            tokens=self.template.encode(messages, **given), text=self.template.render(messages, **given)
+        )
 
     def embed(
         self,
@@ -286,6 +314,12 @@ class Model:
         context = self.context(self._context.size) if self.description.causal else self._context
         limit = min(longest_sequence(context), self._setup.context_size or self.description.max_length)
         return Embedder(context, self.tokenizer, limit)
+
+    @cached_property
+    def _grammars(self) -> "Compiler":
+        from plait.engine.grammar.matcher import Compiler
+
+        return Compiler(self.tokenizer, self.description.vocab_size)
 
     def _check_generates(self) -> None:
         if not self.description.generates:

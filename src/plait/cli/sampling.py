@@ -4,6 +4,8 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
+from plait.cli.parser import UsageError
+from plait.cli.terminal import read_input
 from plait.engine.options import SamplingOptions
 
 # The option, its type, its flags beyond --the-option, and its help.
@@ -40,6 +42,12 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--ignore-eos", action="store_true", help="never end the answer with an end token")
     add("-l", "--logit-bias", action="append", type=_bias, metavar="ID+X", help="such as 15043+1 or 15043-inf")
     add("--dry-sequence-breaker", action="append", metavar="TEXT", help="text that ends a run; `none` for no such text")
+    add = parser.add_argument_group("structured output").add_argument
+    add("-j", "--json-schema", metavar="JSON", help="answer in JSON that matches this schema; {} is any JSON")
+    add("-jf", "--json-schema-file", metavar="FILE", help="read the schema from a file")
+    add("--grammar", metavar="TEXT", help="answer in this grammar, written in GBNF or Lark")
+    add("--grammar-file", metavar="FILE", help="read the grammar from a file")
+    add("--regex", metavar="PATTERN", help="answer with text that this regular expression matches whole")
 
 
 def options(args: Namespace) -> dict[str, Any]:
@@ -50,6 +58,9 @@ def options(args: Namespace) -> dict[str, Any]:
     if args.seed == -1:
         found["seed"] = None
     found |= {
+        "json_schema": _text_or_file("--json-schema", args.json_schema, args.json_schema_file),
+        "grammar": _text_or_file("--grammar", args.grammar, args.grammar_file),
+        "regex": args.regex,
         "stop": args.stop,
         "ignore_eos": args.ignore_eos,
         "logit_bias": dict(args.logit_bias or ()),
@@ -57,6 +68,12 @@ def options(args: Namespace) -> dict[str, Any]:
     }
     SamplingOptions().updated(found)
     return found
+
+
+def _text_or_file(flag: str, text: str | None, path: str | None) -> str | None:
+    if text is not None and path is not None:
+        raise UsageError(f"give {flag} or {flag}-file, not both")
+    return text if path is None else read_input(path)
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from time import perf_counter
 
 from plait.batch import Batch
@@ -129,8 +130,9 @@ class Engine:
 
     def _step(self, chunks: Sequence[Chunk[Answer]]) -> None:
         batch = Batch()
+        outputs = []
         for answer, rows in chunks:
-            answer.add_rows(batch, rows)
+            outputs.append(answer.add_rows(batch, rows))
             if answer.request.started_at is None:
                 self._note_start(answer)
         shortlist = self._context.shortlists and all(answer.takes_shortlist for answer, _ in chunks)
@@ -145,10 +147,13 @@ class Engine:
             answer.stored += rows
             self._counters.rows += rows
         pieces = []
-        for row, answer in enumerate(answer for answer, _ in chunks if not answer.pending):
-            listed = None if result.tokens is None else Shortlist(result.tokens[row], self._vocab_size)
+        for (answer, _), count, end in zip(chunks, outputs, accumulate(outputs), strict=True):
             try:
-                pieces.append((answer, answer.extend(result.logits[row], listed)))
+                if answer.scored_from is not None:
+                    answer.request.score(result.logits[end - count : end], answer.stored - count)
+                if not answer.pending:
+                    listed = None if result.tokens is None else Shortlist(result.tokens[end - 1], self._vocab_size)
+                    pieces.append((answer, answer.extend(result.logits[end - 1], listed)))
             except Exception as error:
                 self._conclude(answer.request, error)
         self._counters.output_tokens += len(pieces)

@@ -1,5 +1,6 @@
 """The options of a request, each with its default and its check."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -13,6 +14,9 @@ from plait.runtime.checks import whole
 
 MAX_CHOICES = 128
 MAX_STRINGS = 256
+MAX_PROMPT_ALTERNATIVES = 128
+MAX_CONSTRAINT_LENGTH = 2**18
+MAX_SCHEMA_DEPTH = 100
 MAX_STRING_LENGTH = 1024
 # Far past any useful setting, and small enough that no sum or product of settings overflows a float32 logit.
 LARGE = 1e6
@@ -46,9 +50,44 @@ def _strings(name: str, value: object) -> tuple[str, ...]:
         raise InputError(f"{name} must be a non-empty string or a list of them, not {short(value)}")
     if len(items) > MAX_STRINGS or any(len(item) > MAX_STRING_LENGTH for item in items):
         raise InputError(f"{name} takes at most {MAX_STRINGS} strings of {MAX_STRING_LENGTH} characters")
-    if any("\ud800" <= character <= "\udfff" for item in items for character in item):
-        raise InputError(f"{name} holds text that is not valid Unicode")
-    return tuple(items)
+    return tuple(_unicode(name, item) for item in items)
+
+
+def _unicode(name: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{name} holds text that is not valid Unicode") from None
+    return text
+
+
+def _source(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} must be a non-empty string, not {short(value)}")
+    if len(value) > MAX_CONSTRAINT_LENGTH:
+        raise InputError(f"{name} has {len(value)} characters; the limit is {MAX_CONSTRAINT_LENGTH}")
+    return _unicode(name, value)
+
+
+def _schema(name: str, value: Any) -> Any:
+    """A private copy of a schema that was given as a dict, as JSON text or as a Pydantic model."""
+    if hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    try:
+        text = _source(name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        schema = json.loads(text)
+    except InputError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+    if not isinstance(schema, dict | bool):
+        raise InputError(f"{name} must be a JSON object, not {short(schema)}")
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not (level := [item for nest in nests for item in nest]):
+            return schema
+    raise InputError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} deep")
 
 
 def _mirostat(name: str, value: object) -> int:
@@ -83,6 +122,12 @@ class SamplingOptions:
     ignore_eos: bool = field(default=False, metadata=_checked(_flag))
     logprobs: int | None = field(default=None, metadata=_checked(_whole(0)))
     logit_bias: Mapping[int, float] = field(default_factory=dict, metadata=_checked(_biases))
+    prompt_logprobs: int | None = field(default=None, metadata=_checked(_whole(0, MAX_PROMPT_ALTERNATIVES)))
+
+    json_mode: bool = field(default=False, metadata=_checked(_flag))
+    json_schema: Mapping[str, Any] | bool | None = field(default=None, metadata=_checked(_schema))
+    regex: str | None = field(default=None, metadata=_checked(_source))
+    grammar: str | None = field(default=None, metadata=_checked(_source))
 
     temperature: float = field(default=0.8, metadata=_checked(_number(0)))
     top_k: int = field(default=40, metadata=_checked(_whole(-1)))
@@ -106,10 +151,19 @@ class SamplingOptions:
     dry_penalty_last_n: int = field(default=64, metadata=_checked(_whole(-1)))
     dry_sequence_breakers: tuple[str, ...] = field(default=("\n", ":", '"', "*"), metadata=_checked(_strings))
 
+    @property
+    def constraints(self) -> list[str]:
+        """The names of the options that constrain the answer: one at most, once checked."""
+        given = [name for name in ("json_schema", "regex", "grammar") if getattr(self, name) is not None]
+        return [*given, "json_mode"] if self.json_mode and self.json_schema is None else given
+
     def updated(self, given: Mapping[str, object]) -> "SamplingOptions":
         """These options with the given ones checked and put in their place. None leaves an option as it is."""
         checks = {option.name: option.metadata["check"] for option in fields(self)}
         for name in given:
             if name not in checks:
                 raise InputError(f"unknown option {name!r}; the options are {', '.join(checks)}")
-        return replace(self, **{name: checks[name](name, value) for name, value in given.items() if value is not None})
+        new = replace(self, **{name: checks[name](name, value) for name, value in given.items() if value is not None})
+        if len(new.constraints) > 1:
+            raise InputError(f"{' and '.join(new.constraints)} cannot be used together")
+        return new

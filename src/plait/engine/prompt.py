@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.batch import Batch, Span
+from plait.batch import Batch, Outputs, Span
 from plait.errors import BatchError, InputError
 from plait.memory.prefix import row_keys
 from plait.runtime.checks import Rules
@@ -30,8 +30,12 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def add_rows(self, batch: Batch, seq: int, start: int, stop: int, *, output: bool) -> None:
-        """Add those of rows `start` to `stop` that the prompt has. `output` asks for logits at row `stop - 1`."""
+    def row_tokens(self) -> list[int | None]:
+        """Each row's token, or None for an embedding."""
+        return [token for span in self._spans for token in span.tokens or [None] * span.rows]
+
+    def add_rows(self, batch: Batch, seq: int, start: int, stop: int, outputs: Outputs) -> None:
+        """Add those of rows `start` to `stop` that the prompt has. The "last" output is at row `stop - 1`."""
         for span in self._spans:
             if start < span.rows and stop > 0:
                 rows = slice(max(start, 0), stop)
@@ -39,7 +43,7 @@ class Prompt:
                     tokens=None if span.tokens is None else span.tokens[rows],
                     embeddings=None if span.embeddings is None else span.embeddings[rows],
                     seq=seq,
-                    outputs="last" if output and stop <= span.rows else "none",
+                    outputs="none" if outputs == "last" and stop > span.rows else outputs,
                 )
             start, stop = start - span.rows, stop - span.rows
 

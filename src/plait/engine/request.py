@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from plait.batch import Batch
 from plait.engine.options import SamplingOptions
@@ -15,12 +16,16 @@ from plait.engine.stops import StopScanner
 from plait.runtime.shortlist import SHORTLIST
 from plait.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from plait.engine.grammar.matcher import Matcher
+
 
 class Request:
     """A prompt and how to continue it. Once it is submitted, only the engine's thread changes it.
 
     That thread calls `on_piece` for each piece, then `on_done` once, however the request ends. Both must be quick.
-    `continuing` and `special` are as for `Tokenizer.decoder`.
+    `continuing` and `special` are as for `Tokenizer.decoder`. `grammar` is the options' constraint, compiled.
+    `prompt_logprobs` is whole before the first piece comes.
     """
 
     def __init__(
@@ -31,7 +36,10 @@ class Request:
         *,
         continuing: bool = True,
         special: bool = False,
+        grammar: "Matcher | None" = None,
     ) -> None:
+        assert bool(grammar) == bool(options.constraints)
+        self.grammar = grammar
         self.prompt = prompt
         self.options = options
         self.tokenizer = tokenizer
@@ -41,6 +49,8 @@ class Request:
         self.on_done: Callable[[Request], object] | None = None
 
         self.pieces: list[Piece] = []
+        self.prompt_logprobs: list[LogProb | None] | None = None if options.prompt_logprobs is None else [None]
+        self._row_tokens = [] if options.prompt_logprobs is None else prompt.row_tokens()
         self.done = False
         self.error: BaseException | None = None
         self.cached_tokens = 0
@@ -59,7 +69,21 @@ class Request:
         started = self.started_at or self.submitted_at
         first = self.first_token_at or started
         timings = Timings(started - self.submitted_at, first - started, max(self.last_token_at - first, 0.0))
-        return Reply(choices, Usage(len(self.prompt), self.cached_tokens, self.output_tokens), timings)
+        usage = Usage(len(self.prompt), self.cached_tokens, self.output_tokens)
+        return Reply(choices, usage, timings, self.prompt_logprobs)
+
+    def score(self, logits: Logits, start: int) -> None:
+        """Add to `prompt_logprobs` what is new in the logits, [rows, vocabulary], of the rows from `start` on."""
+        scores, alternatives = self.prompt_logprobs, self.options.prompt_logprobs
+        assert scores is not None and alternatives is not None
+        for row in range(len(scores), min(start + len(logits) + 1, len(self.prompt))):
+            token = self._row_tokens[row]
+            scores.append(None if token is None else self.logprob(logits[row - 1 - start], token, alternatives))
+
+    def logprob(self, logits: Logits, token: int, alternatives: int) -> LogProb:
+        spell = self.tokenizer.token_bytes
+        (_, own), *top = log_probabilities(logits, token, alternatives)
+        return LogProb(token, own, spell(token), tuple(LogProb(other, value, spell(other)) for other, value in top))
 
     def _joined(self, pieces: Sequence[Piece], index: int, unfinished: FinishReason | None) -> Piece:
         return Piece(
@@ -68,6 +92,8 @@ class Request:
             None if self.options.logprobs is None else [entry for piece in pieces for entry in piece.logprobs or ()],
             index,
             (pieces[-1].finish_reason if pieces else None) or unfinished,
+            "".join(piece.reasoning for piece in pieces),
+            tuple(call for piece in pieces for call in piece.tool_calls),
         )
 
 
@@ -81,25 +107,37 @@ class Answer(Task):
         self._limit = limit
         options, tokenizer = request.options, request.tokenizer
         banned = [token for token in tokenizer.end_tokens if options.ignore_eos and token < vocab_size]
+        self._grammar = request.grammar and request.grammar.copy()
         self._sampler = Sampler(
-            options, adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes), index
+            options, adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes), index, self._grammar
         )
-        self.takes_shortlist = options.logprobs is None and self._sampler.depth < SHORTLIST
-        self._decoder = tokenizer.decoder(continuing=request.continuing, special=request.special)
+        scored = options.logprobs is not None or options.prompt_logprobs is not None
+        self.takes_shortlist = not scored and self._sampler.depth < SHORTLIST
+        # A grammar has matched the first token's space too, so it must stay.
+        self._decoder = tokenizer.decoder(continuing=request.continuing or bool(self._grammar), special=request.special)
         self._stops = StopScanner(options.stop)
         # A control token adds no text, so a stop string that names one is matched by id.
         markers = tokenizer.vocabulary.markers
         self._end_tokens = tokenizer.end_tokens.union(markers[stop].id for stop in options.stop if stop in markers)
 
-    def add_rows(self, batch: Batch, rows: int) -> None:
-        """Add the next rows to a step, asking for logits if they are the last that are known."""
+    @property
+    def scored_from(self) -> int | None:
+        scores = self.request.prompt_logprobs
+        return None if scores is None or len(scores) == len(self.prompt) else len(scores) - 1
+
+    def add_rows(self, batch: Batch, rows: int) -> int:
+        """Add the next rows to a step. Returns how many give logits: the last that is known, or all if scored."""
         start, stop, prompt_rows = self.stored, self.stored + rows, len(self.prompt)
+        if self.scored_from is not None:
+            self.request.prompt.add_rows(batch, self.seq, start, stop, "all")
+            return rows
         output = rows == self.pending
         if start < prompt_rows:
-            self.request.prompt.add_rows(batch, self.seq, start, stop, output=output)
+            self.request.prompt.add_rows(batch, self.seq, start, stop, "last" if output else "none")
         if stop > prompt_rows:
             tokens = self.output[max(start - prompt_rows, 0) : stop - prompt_rows]
             batch.add(tokens, seq=self.seq, outputs="last" if output else "none")
+        return int(output)
 
     def extend(self, logits: Logits, shortlist: Shortlist | None = None) -> Piece:
         """Choose the next token."""
@@ -113,10 +151,12 @@ class Answer(Task):
         if token in self._end_tokens:
             return self.end("stop")
         self.output.append(token)
-        logprobs = None if options.logprobs is None else [self._logprob(logits, token, options.logprobs)]
+        logprobs = None if options.logprobs is None else [request.logprob(logits, token, options.logprobs)]
         piece = Piece(self._stops.push(self._decoder.push(token)), [token], logprobs, self._index, None)
         if self._stops.found is not None:
             piece.finish_reason = "stop"
+        elif self._grammar and self._grammar.finished:
+            self._finish(piece, "stop")
         elif len(self.output) == options.max_tokens:
             self._finish(piece, "length")
         elif self.stored == self._limit:
@@ -132,8 +172,3 @@ class Answer(Task):
     def _finish(self, piece: Piece, reason: FinishReason) -> None:
         piece.text += self._stops.push(self._decoder.flush()) + self._stops.flush()
         piece.finish_reason = reason if self._stops.found is None else "stop"
-
-    def _logprob(self, logits: Logits, token: int, alternatives: int) -> LogProb:
-        spell = self.request.tokenizer.token_bytes
-        (_, own), *top = log_probabilities(logits, token, alternatives)
-        return LogProb(token, own, spell(token), tuple(LogProb(other, value, spell(other)) for other, value in top))

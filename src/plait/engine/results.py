@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 # "stop": an end token or a stop string. "length": max_tokens. "context": the context is full.
-FinishReason = Literal["stop", "length", "context", "cancelled"]
+# "tool_calls": as "stop", for an answer that calls tools.
+FinishReason = Literal["stop", "tool_calls", "length", "context", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,16 @@ class LogProb:
     top: tuple["LogProb", ...] = ()  # the likeliest tokens at this place, likeliest first
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """Call number `index` of an answer. `arguments` is a JSON object's text."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
 @dataclass(slots=True)
 class Piece:
     """Some or all of answer number `index`. In a stream, `text` lags `tokens` while some of it is held back."""
@@ -26,6 +37,8 @@ class Piece:
     logprobs: list[LogProb] | None
     index: int
     finish_reason: FinishReason | None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each comes whole, in the piece that completes it
 
 
 @dataclass(frozen=True)
@@ -44,15 +57,25 @@ class Timings:
 
 @dataclass(frozen=True)
 class Reply:
-    """A request's `n` answers. `text`, `tokens`, `logprobs` and `finish_reason` are the first one's."""
+    """A request's `n` answers. `text`, `tokens` and the like are the first one's."""
 
     choices: list[Piece]
     usage: Usage
     timings: Timings
+    # If asked for, one for each row of the prompt. The first row and embedding rows have None.
+    prompt_logprobs: list[LogProb | None] | None = None
 
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
 
     @property
     def tokens(self) -> list[int]:

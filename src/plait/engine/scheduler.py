@@ -12,6 +12,8 @@ from plait.memory.prefix import Keys, PrefixIndex, token_keys
 
 # Prompt rows in a step that others are generating in: enough to use the cores well, few enough not to stall them.
 SHARED_STEP_ROWS = 64
+# Prompt rows in a step that gives logits for each of them, which take a vocabulary's worth of memory a row.
+SCORED_STEP_ROWS = 128
 # A task waits for another to read their common prefix if that saves it this many rows.
 WORTH_WAITING = 16
 
@@ -41,6 +43,11 @@ class Task:
     @property
     def pending(self) -> int:
         return len(self.prompt) + len(self.output) - self.stored
+
+    @property
+    def scored_from(self) -> int | None:
+        """The first row whose logits are still wanted, if the prompt is being scored. No cache may skip it."""
+        return None
 
     def keys(self) -> Keys:
         return np.concatenate([self.prompt, token_keys(self.output)]) if self.output else self.prompt
@@ -112,6 +119,8 @@ class Scheduler(Generic[T]):
         ready = min(common, self.running[source].stored) if source in self.running else common
         if ready < common and (common - ready >= WORTH_WAITING or common == len(keys) - 1):
             return False
+        if task.scored_from is not None:
+            ready = min(ready, task.scored_from)
         if common:
             self._index.touch(source)
         if not self._unused:
@@ -136,6 +145,8 @@ class Scheduler(Generic[T]):
         budget = self._memory.micro_batch
         if any(task.output for task, _ in chunks):
             budget = min(budget, SHARED_STEP_ROWS)
+        if any(task.scored_from is not None for task in readers):
+            budget = min(budget, SCORED_STEP_ROWS)
         # Half goes to the oldest and the rest to the shortest, so neither a long prompt nor a short one is starved.
         oldest = readers[0]
         reserved = min(oldest.pending, (budget + 1) // 2)

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,17 @@ from plait.engine.sampling.adjusters import Adjuster
 from plait.engine.sampling.filters import Logits, Positions
 from plait.errors import PlaitError
 
+if TYPE_CHECKING:
+    from plait.engine.grammar.matcher import Matcher
+
 # Under this temperature, dividing by it could overflow, and the result is greedy anyway.
 COLDEST = 1e-5
 # A running sum is slow, so a draw among many weights first picks one block of them.
 BLOCK = 512
+# A grammar is asked about the likeliest tokens one by one, if no more than this many of them are needed,
+MOST_ASKED = 128
+# and for as long as it allows about one in this many. Where it allows fewer, its whole mask is cheap.
+ASKED_PER_ALLOWED = 8
 
 Rule = tuple[Callable[[Logits, Any], Positions], float]
 
@@ -30,13 +37,20 @@ class Shortlist(NamedTuple):
 
 
 class Sampler:
-    """Applies the adjusters, then the truncation rules in llama.cpp's order, then the temperature.
+    """Applies the adjusters, the grammar, the truncation rules in llama.cpp's order, then the temperature.
 
     The random numbers depend only on the seed, on `choice` (which of a request's answers this is) and on how many
     tokens came before.
     """
 
-    def __init__(self, options: SamplingOptions, adjusters: Sequence[Adjuster] = (), choice: int = 0) -> None:
+    def __init__(
+        self,
+        options: SamplingOptions,
+        adjusters: Sequence[Adjuster] = (),
+        choice: int = 0,
+        grammar: "Matcher | None" = None,
+    ) -> None:
+        self._grammar = grammar
         self._options = options
         self._adjusters = adjusters
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
@@ -54,23 +68,23 @@ class Sampler:
             (options.min_p > 0, (filters.min_p, options.min_p)),
         ]
         self._rules = [rule for enabled, rule in stages if enabled]
+        cut_first = options.top_k > 0 and options.top_n_sigma <= 0 and not options.mirostat
+        self._kept = 1 if self._greedy else options.top_k if cut_first else math.inf
 
     @property
     def depth(self) -> float:
         """How many of the largest logits decide the next token. Infinite if it takes all."""
-        options = self._options
-        cut_first = options.top_k > 0 and options.top_n_sigma <= 0 and not options.mirostat
-        kept = 1 if self._greedy else options.top_k if cut_first else math.inf
-        return kept + sum(adjuster.reach for adjuster in self._adjusters)
+        return math.inf if self._grammar else self._kept + sum(adjuster.reach for adjuster in self._adjusters)
 
     def pick(self, logits: Logits, shortlist: Shortlist | None = None) -> int:
         """The next token. `logits` is left as it is. A shortlist must hold at least the `depth` largest."""
         if self._adjusters:
             logits = self._adjusted(logits, shortlist)
-        token = int(logits.argmax())  # finds a NaN too
-        if not math.isfinite(logits[token]):
-            cause = "every token is banned" if logits[token] < 0 else "the model's logits are not finite"
-            raise PlaitError(f"no token can be chosen: {cause}")
+        token = _likeliest(logits)
+        if self._grammar:
+            shortlist = Shortlist(self._allowed(self._grammar, logits, token), len(logits))
+            logits = logits[shortlist.tokens]
+            token = _likeliest(logits)
         if not self._greedy:
             token = self._mirostat(logits) if self._options.mirostat else self._truncated(logits)
         if shortlist is not None:
@@ -78,7 +92,24 @@ class Sampler:
         self._count += 1
         for adjuster in self._adjusters:
             adjuster.accept(token)
+        if self._grammar:
+            self._grammar.accept(token)
         return token
+
+    def _allowed(self, grammar: "Matcher", logits: Logits, likeliest: int) -> Positions:
+        """Allowed tokens, ascending: enough of the likeliest that the choice is the same as among all."""
+        if self._kept == 1 and grammar.allows(likeliest):
+            return np.array([likeliest])
+        if self._kept <= MOST_ASKED:
+            found: list[int] = []
+            for asked, token in enumerate(filters.top_k(logits, int(self._kept + 1) * ASKED_PER_ALLOWED).tolist()):
+                if asked > (len(found) + 2) * ASKED_PER_ALLOWED:
+                    break
+                if grammar.allows(token):
+                    found.append(token)
+                    if len(found) == self._kept:
+                        return np.sort(found)
+        return grammar.allowed().nonzero()[0]
 
     def _adjusted(self, logits: Logits, shortlist: Shortlist | None) -> Logits:
         if shortlist is None:
@@ -119,6 +150,14 @@ class Sampler:
     def _uniform(self, purpose: str) -> float:
         key = f"{self._seed} {self._choice} {self._count} {purpose}".encode()
         return (int.from_bytes(blake2b(key, digest_size=8).digest()) >> 12) / 2**52
+
+
+def _likeliest(logits: Logits) -> int:
+    token = int(logits.argmax())  # finds a NaN too
+    if not math.isfinite(logits[token]):
+        cause = "every token is banned" if logits[token] < 0 else "the model's logits are not finite"
+        raise PlaitError(f"no token can be chosen: {cause}")
+    return token
 
 
 def draw(weights: Logits, uniform: float) -> int:

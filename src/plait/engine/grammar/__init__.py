@@ -1,0 +1,1 @@
+"""Structured output: holds an answer to JSON, a regular expression or a grammar."""
