@@ -13,6 +13,7 @@ from plait.errors import PlaitError
 COMMANDS = MappingProxyType(
     {
         "run": "answer a prompt, or chat",
+        "serve": "answer HTTP requests, as llama-server does",
         "embed": "turn texts into vectors, or score them for a query",
         "tokenize": "print a text's token ids",
         "inspect": "describe a model",

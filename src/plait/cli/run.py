@@ -28,7 +28,7 @@ def configure(parser: Parser) -> None:
     add("--raw", "-no-cnv", "--no-conversation", action="store_true", help="continue the text, with no chat template")
     add("-i", "--interactive", "-cnv", "--conversation", action="store_true", help="go on chatting after the prompt")
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead of the model's")
-    add("--chat-template-kwargs", type=_object, default={}, metavar="JSON", help="variables for the template")
+    add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help="variables for the template")
     add("--think", action="store_const", const=True, help="switch thinking on, where the template can")
     add("--no-think", action="store_const", const=False, dest="think", help="switch it off")
     sampling.add_flags(parser)
@@ -109,7 +109,7 @@ def _unescaped(text: str | None, args: Namespace) -> str | None:
     return re.sub(r"\\([nrt\\'\"])", lambda match: {"n": "\n", "r": "\r", "t": "\t"}.get(match[1], match[1]), text)
 
 
-def _object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

@@ -1,0 +1,98 @@
+"""`plait serve`: an HTTP server that speaks OpenAI's, Anthropic's and llama-server's APIs."""
+
+import os
+import re
+import secrets
+from argparse import Namespace
+
+from plait.cli import loading, sampling
+from plait.cli.parser import Parser, UsageError, refuse_words
+from plait.cli.run import json_object
+from plait.cli.terminal import note, read_input
+from plait.runtime.checks import whole
+from plait.server.settings import Settings
+
+# llama-server's switches for what is always on here.
+_ALWAYS_ON = ("--metrics", "--reranking", "--rerank", "-cb", "--cont-batching", "-kvu", "--kv-unified", "--webui")
+_KEY_VARIABLES = ("PLAIT_API_KEY", "LLAMA_API_KEY")
+
+
+def configure(parser: Parser) -> None:
+    parser.takes("")
+    defaults = Settings()
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s); any but loopback needs a key")
+    add("--port", type=int, default=8080, metavar="N", help="0 picks a free one (%(default)s)")
+    add("-a", "--alias", metavar="NAME", help="the model's name in responses")
+    add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead of the model's")
+    add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help="variables for the template")
+    add("--pooling", choices=("mean", "cls", "last"), help="for embeddings (default: the model's own)")
+    add(*_ALWAYS_ON, action="store_true", dest="ignored", help="accepted, and always on")
+    add = parser.add_argument_group("access and limits").add_argument
+    add("--api-key", action="append", metavar="KEY[,KEY]", help="require one of these (default: $PLAIT_API_KEY)")
+    add("--api-key-file", metavar="FILE", help="the same, from a file with one key a line")
+    add("--no-api-key", action="store_true", help="let anyone who can reach the address use the server")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="on loopback, accept this Host too, or *")
+    add("--allow-origin", action="append", default=[], metavar="URL", help="let pages from this origin call, or *")
+    add("--max-queue", type=int, default=defaults.max_queue, metavar="N", help="requests that may wait (%(default)s)")
+    add("--max-body-mib", type=int, default=defaults.max_body >> 20, metavar="N", help="a body's size (%(default)s)")
+    loading.add_flags(parser)
+    sampling.add_flags(parser)
+    parser.set_defaults(parallel=defaults.parallel)
+
+
+def execute(args: Namespace) -> None:
+    from plait.server.access import host_name, is_loopback
+    from plait.server.run import listen, serve
+    from plait.server.service import Service
+
+    refuse_words(args.words)
+    if args.parallel == -1:
+        args.parallel = Settings().parallel
+    template = None if args.chat_template_file is None else read_input(args.chat_template_file)
+    keys = _keys(args)
+    with listen(args.host, whole("--port", args.port, 0, 65535)) as listener:
+        loopback = is_loopback(listener.getsockname()[0])
+        if not (loopback or keys or args.no_api_key):
+            keys = (secrets.token_urlsafe(24),)
+            note(f"This address is open to other machines, so requests need this key: {keys[0]}")
+        settings = Settings(
+            alias=args.alias,
+            keys=keys,
+            loopback=loopback,
+            allowed_hosts=tuple(map(host_name, [args.host, *args.allow_host])),
+            allowed_origins=tuple(map(_origin, args.allow_origin)),
+            parallel=args.parallel,
+            max_queue=whole("--max-queue", args.max_queue),
+            max_body=whole("--max-body-mib", args.max_body_mib, 1) << 20,
+            options=sampling.options(args),
+            template_kwargs=args.chat_template_kwargs,
+            pooling=args.pooling,
+            log=(lambda line: None) if args.quiet else note,
+        )
+        with loading.load(args, template) as model:
+            # A broken tokenizer, default or template is reported now, not to each client.
+            _ = model.tokenizer, model.options(settings.options), template is None or model.template
+            serve(Service(model, settings), listener)
+
+
+def _keys(args: Namespace) -> tuple[str, ...]:
+    sources = list(args.api_key or ())
+    if args.api_key_file is not None:
+        sources.append(read_input(args.api_key_file))
+    if args.no_api_key:
+        if sources:
+            raise UsageError("--no-api-key cannot be given with a key")
+        return ()
+    sources = sources or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)]
+    keys = tuple(key.strip() for source in sources for key in re.split("[,\n]", source) if key.strip())
+    if sources and not keys:
+        raise UsageError("the API key is empty; leave the flag out, or give --no-api-key, to run without one")
+    return keys
+
+
+def _origin(text: str) -> str:
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+        raise UsageError(f"--allow-origin takes an origin such as http://localhost:3000, or *, not {text!r}")
+    return origin

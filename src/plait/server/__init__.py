@@ -1,0 +1,1 @@
+"""HTTP dialects over one request type."""

@@ -1,0 +1,31 @@
+"""The application: every dialect's routes, behind one guard."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from plait.server import status
+from plait.server.failures import Failure
+from plait.server.guard import Dialect, Guard
+from plait.server.service import Service
+
+DIALECTS = (
+    Dialect(status.health_router, public=True),
+    Dialect(status.metrics_router),
+)
+
+
+def create_app(service: Service) -> FastAPI:
+    # No API pages: they load scripts from elsewhere.
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    app.state.service = service
+    for dialect in DIALECTS:
+        app.include_router(dialect.router)
+    app.add_middleware(Guard, settings=service.settings, dialects=DIALECTS)
+    if origins := service.settings.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return app
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    raise Failure(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")

@@ -1,0 +1,67 @@
+"""Listening, and stopping without dropping what is running."""
+
+import asyncio
+import os
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from plait.errors import InputError
+from plait.server.app import create_app
+from plait.server.service import Service
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Done before the model loads: a port that is taken fails at once, and early clients wait instead of failing."""
+    try:
+        # IPv4 first, since "localhost" is often both and most clients try that.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        cause = os.strerror(error.errno) if type(error) in (OSError, PermissionError) and error.errno else error
+        raise InputError(f"cannot listen on {host}, port {port}: {cause}") from None
+    # Connections inherit this; without it a token can wait 40 ms for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(service: Service, listener: socket.socket) -> None:
+    """Returns after SIGTERM or Ctrl-C, once running requests have finished. A second Ctrl-C does not wait."""
+    config = uvicorn.Config(
+        create_app(service),
+        lifespan="off",
+        ws="none",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        timeout_keep_alive=75,  # longer than clients keep theirs, so that none reuses a connection as it closes
+    )
+    # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        _Server(config, service).run([listener])
+    finally:
+        service.close()
+
+
+class _Server(uvicorn.Server):
+    """Sleeps until a signal comes, where uvicorn's own wakes ten times a second to look."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._log = service.settings.log
+        self._stop = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        host, port, *_ = self.servers[0].sockets[0].getsockname()
+        print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+        await self._stop.wait()
+        self._log("Stopping once running requests have finished; Ctrl-C stops now.")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        asyncio.get_running_loop().call_soon_threadsafe(self._stop.set)

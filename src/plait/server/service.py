@@ -1,0 +1,91 @@
+"""The model as the routes see it: nothing here blocks the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends
+from fastapi import Request as HttpRequest
+
+from plait.api import Model
+from plait.engine.request import Request
+from plait.errors import InputError
+from plait.runtime.checks import whole
+from plait.server.generation import Generation
+from plait.server.job import Chat, Job
+from plait.server.settings import MAX_ANSWERS, MAX_LOGPROBS, Settings
+
+T = TypeVar("T")
+
+# Enough that one slow template or long prompt holds up nobody else.
+WORKERS = 4
+
+
+class Service:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model = model
+        self.settings = settings
+        self.name = settings.alias or model.name
+        self.started = int(time.time())
+        self._workers = ThreadPoolExecutor(WORKERS, "plait-worker")
+
+    async def work(self, function: Callable[[], T]) -> T:
+        """Run something slow, such as tokenizing, on a worker thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._workers, function)
+
+    async def prepare(self, job: Job) -> list[Request]:
+        """The engine's requests, rendered, tokenized and checked, but not started."""
+        return await self.work(lambda: self._requests(job))
+
+    async def start(self, job: Job) -> Generation:
+        """Whatever is wrong with the job is raised here, before a response begins."""
+        return Generation(self.model.engine, await self.prepare(job))
+
+    def chat_keywords(self, chat: Chat) -> dict[str, Any]:
+        """What `Model.chat_request` and `Model.chat_prompt` take besides the messages."""
+        return _given(
+            {
+                "tools": chat.tools,
+                "tool_choice": chat.tool_choice,
+                "parallel_tool_calls": chat.parallel_tool_calls,
+                "prefill": chat.prefill,
+                "chat_template_kwargs": {**self.settings.template_kwargs, **chat.template_kwargs},
+            }
+        )
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+
+    def _requests(self, job: Job) -> list[Request]:
+        options = {**self.settings.options, **_given(job.options)}
+        if not job.prompts:
+            raise InputError("there is no prompt")
+        answers = len(job.prompts) * whole("n", options.get("n", 1), 1, MAX_ANSWERS)
+        if answers > MAX_ANSWERS:
+            raise InputError(f"the request asks for {answers} answers (prompts times n); the limit is {MAX_ANSWERS}")
+        if options.get("logprobs") is not None:
+            whole("the number of log-probabilities", options["logprobs"], 0, MAX_LOGPROBS)
+        checked = self.model.options(options)
+        requests = [
+            self.model.chat_request(prompt.messages, checked, **self.chat_keywords(prompt))
+            if isinstance(prompt, Chat)
+            else self.model.request(prompt, checked)
+            for prompt in job.prompts
+        ]
+        for request in requests:
+            request.special = request.special or job.special
+        return requests
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+async def _service(request: HttpRequest) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]

@@ -1,0 +1,27 @@
+"""What `plait serve`'s flags decide, and the limits that no flag moves."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_NESTING = 64
+MAX_ANSWERS = 128  # prompts times `n`, in one request
+MAX_LOGPROBS = 100  # alternatives for each token
+MAX_INPUTS = 2048  # texts to embed or rerank, in one request
+BODY_SECONDS = 60  # for a body to arrive
+
+
+@dataclass(frozen=True)
+class Settings:
+    alias: str | None = None
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    loopback: bool = True
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    parallel: int = 16
+    max_queue: int = 256
+    max_body: int = 8 << 20
+    options: Mapping[str, Any] = field(default_factory=dict)  # defaults for sampling
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    pooling: Any = None
+    log: Callable[[str], None] = lambda line: None

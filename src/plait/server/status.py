@@ -1,0 +1,48 @@
+"""/health and /metrics."""
+
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Response
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from plait.engine.engine import Engine
+from plait.server.service import Served
+from plait.server.wire import json_response
+
+health_router = APIRouter()
+metrics_router = APIRouter()
+
+
+@health_router.api_route("/health", methods=["GET", "HEAD"])
+@health_router.api_route("/v1/health", methods=["GET", "HEAD"])
+async def health() -> Response:
+    return json_response({"status": "ok"})
+
+
+@metrics_router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    registry = CollectorRegistry()
+    registry.register(_EngineCollector(service.model.engine))
+    return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+
+class _EngineCollector(Collector):
+    """What llama-server also reports keeps its name there, so that dashboards carry over."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._engine.counters
+        computed = now.prompt_tokens - now.cached_tokens
+        yield CounterMetricFamily("llamacpp:prompt_tokens", "Prompt tokens that were not cached.", computed)
+        yield CounterMetricFamily("llamacpp:tokens_predicted", "Tokens generated.", now.output_tokens)
+        yield CounterMetricFamily("llamacpp:n_decode", "Steps run.", now.steps)
+        yield GaugeMetricFamily("llamacpp:requests_processing", "Answers being generated.", now.running)
+        yield GaugeMetricFamily("llamacpp:requests_deferred", "Answers waiting for their turn.", now.waiting)
+        yield CounterMetricFamily("plait:requests", "Prompts handed to the engine.", now.requests)
+        yield CounterMetricFamily("plait:rows", "Rows computed, of prompts and answers.", now.rows)
+        yield CounterMetricFamily("plait:cached_tokens", "Prompt tokens found in the cache.", now.cached_tokens)
+        yield CounterMetricFamily("plait:pauses", "Answers paused because memory was full.", now.pauses)
