@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from plait.api import Model, load
     from plait.batch import Batch
     from plait.engine.options import SamplingOptions
-    from plait.engine.results import LogProb, Piece, Reply
+    from plait.engine.results import LogProb, Piece, Reply, ToolCall
     from plait.engine.waiting import Stream
     from plait.runtime.context import Context
 
@@ -40,6 +40,7 @@ __all__ = [
     "SamplingOptions",
     "Stream",
     "TemplateError",
+    "ToolCall",
     "UnsupportedError",
     "load",
 ]
@@ -53,6 +54,7 @@ _HOMES = {
     "Reply": "plait.engine.results",
     "SamplingOptions": "plait.engine.options",
     "Stream": "plait.engine.waiting",
+    "ToolCall": "plait.engine.results",
     "load": "plait.api",
 }
 
