@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.backends.cpu.isa import Isa, host_machine
+from plait.backends.cpu.isa import Isa
 from plait.backends.cpu.kernel import KernelFunction, trace
 
 _NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -114,7 +114,7 @@ class Jit:
             return self._loaded[key]
 
     def _load(self, function: KernelFunction, settings: Mapping[str, Any]) -> Native:
-        identity = repr((self._key, host_machine(), function.__module__, function.__name__, settings))
+        identity = repr((self._key, function.__module__, function.__name__, settings))
         name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
         code = self._read(name)
         if code is None:

@@ -194,7 +194,7 @@ class Variable(Value):
     def set(self, value: Operand) -> None:
         self.builder.store(self.align(value)[1].ir, self._ir)
 
-    def __iadd__(self, other: Operand) -> "Variable":
+    def __iadd__(self, other: Operand) -> "Variable":  # type: ignore[misc]
         self.set(self + other)
         return self
 

@@ -60,9 +60,13 @@ def default_threads(root: Path = Path("/")) -> int:
 
 def free_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be used without swapping or passing a container's limit."""
-    import psutil
+    if "MemAvailable:" in (words := _fields(root / "proc/meminfo")):
+        # Importing psutil would add a twentieth to start-up.
+        free = [1024 * int(words[words.index("MemAvailable:") + 1])]
+    else:
+        import psutil
 
-    free = [psutil.virtual_memory().available]
+        free = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
         limit = _fields(group / "memory.max") or _fields(group / "memory.limit_in_bytes")
         used = _fields(group / "memory.current") or _fields(group / "memory.usage_in_bytes")
@@ -96,5 +100,6 @@ def reserve(size: int, dense: bool) -> NDArray[np.uint8]:
 
 def yield_address() -> int:
     """The native function by which a waiting thread offers its core to another."""
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    if sys.platform == "win32":
+        return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value or 0
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0

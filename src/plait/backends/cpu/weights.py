@@ -17,7 +17,7 @@ from plait.quant.layouts import LAYOUTS
 from plait.quant.tensor import Tensor
 
 # Small enough to be packed while it is still in the cache from being read.
-_PIECE_BYTES = 1 << 19
+_PIECE_BYTES = 1 << 20
 # A thread's turn is several huge pages, so that two seldom fault on the same one.
 _TURN_BYTES = 8 << 20
 

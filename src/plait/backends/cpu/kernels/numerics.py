@@ -20,7 +20,7 @@ def polynomial(k: Kernel, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(k: Kernel, x: Value) -> Value:
-    """For x up to 80. Exactly 1 at 0 and exactly 0 below -80, which keeps slow subnormal numbers out of what follows."""
+    """For x up to 80. Exactly 1 at 0 and exactly 0 below -80, so that no slow subnormal numbers follow."""
     # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
     shifted = k.fma(x, math.log2(math.e), 1.5 * 2**23)
     fraction = k.fma(x, math.log2(math.e), 1.5 * 2**23 - shifted)

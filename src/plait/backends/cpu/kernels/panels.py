@@ -5,6 +5,7 @@ float, or four bytes of packed integers. The unit at offset o of row r's block l
 one load gives the same unit of every row. Unpacking a group of columns yields *lines*: vectors of 32-bit lanes.
 """
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -147,7 +148,7 @@ class BlockFormat(Format):
                 word = unit(offset) >> move if move >= 0 else unit(offset) << -move
                 parts.append(word & repeat * ((1 << width) - 1 << filled))
                 filled += width
-            return reduce(Value.__or__, parts)
+            return reduce(operator.or_, parts)
 
         def factor(half: int, fields: Sequence[Field], signed: bool) -> Value:
             value = numerics.from_half(k, unit(half))
@@ -225,7 +226,7 @@ def _deal_bits(word: Value) -> Value:
     spread = (word >> Value.constant(word.builder, range(0, 32, 4), u32)) & 0xF
     # The product copies a nibble's four bits to the bottoms of four bytes.
     spread = (spread * 0x00204081) & _EACH_BYTE
-    return (spread << Value.constant(word.builder, range(8), u32)).reduce(Value.__or__)
+    return (spread << Value.constant(word.builder, range(8), u32)).reduce(operator.or_)
 
 
 def format_of(layout: Layout, isa: Isa) -> Format:

@@ -1,0 +1,26 @@
+"""Every instruction set's kernels compile here, whether or not this processor runs them."""
+
+import pytest
+
+from plait.backends.cpu.isa import ISAS
+from plait.backends.cpu.jit import optimise, target_machine
+from plait.backends.cpu.kernel import trace
+from plait.backends.cpu.kernels import attention, matmul, step
+from plait.quant.layouts import F16, Q5_1, Q6_K, Q8_0
+
+DOTS = {"avx512-vnni": "vpdpbusd\t%zmm", "avx-vnni": "vpdpbusd\t%ymm", "avx2": "vpmaddwd", "neon": "sdot"}
+KERNELS = [
+    *((matmul.multiply, {"layout": layout}) for layout in (Q8_0, Q5_1, Q6_K)),
+    (matmul.prepare, {"layout": Q6_K, "width": 256}),
+    (attention.attend, {"heads": attention.Heads(2, 3, 64, 64, F16)}),
+    (step.follow, {}),
+]
+
+
+@pytest.mark.parametrize("isa", [isa for isa in ISAS if isa.machine], ids=lambda isa: isa.name)
+def test_kernels_use_the_sets_dot_product_and_no_library(isa):
+    machine = target_machine(isa, f"{isa.machine}-unknown-linux-gnu")
+    for function, settings in KERNELS:
+        code = machine.emit_assembly(optimise(trace(function, settings, "kernel", isa), machine))
+        assert (DOTS[isa.name] in code) == (function is matmul.multiply)
+        assert function is step.follow or not {"callq", "bl", "blr"} & set(code.split())
