@@ -6,10 +6,10 @@ Here every terminal is one character, and the language stays the same.
 
 import re
 import sys
-from collections.abc import Callable
 from itertools import count
 
 from plait.errors import InputError
+from plait.text.tokenizer import Tokenizer
 
 MAX_REPEATS = 100_000
 
@@ -28,9 +28,9 @@ _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
 _ESCAPES = dict(zip('nrt\\"[]-', '\n\r\t\\"[]-', strict=True))
 
 
-def gbnf_to_lark(source: str, token_id: Callable[[str], int]) -> str:
-    """`token_id` gives the id of a token that the grammar names, such as <think>."""
-    rules = _Rules(token_id)
+def gbnf_to_lark(source: str, tokenizer: Tokenizer) -> str:
+    """The tokenizer is for tokens that the grammar names, such as <think>."""
+    rules = _Rules(tokenizer)
     for word in _WORD.finditer(source):
         try:
             rules.read(word)
@@ -43,8 +43,8 @@ def gbnf_to_lark(source: str, token_id: Callable[[str], int]) -> str:
 class _Rules:
     """Each bracket becomes a rule of its own, so nothing nests, here or in the result."""
 
-    def __init__(self, token_id: Callable[[str], int]) -> None:
-        self._token_id = token_id
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._numbers = count()
         self._names = {"root": "start"}
         self._bodies: dict[str, str] = {}
@@ -89,12 +89,19 @@ class _Rules:
             case "set":
                 return _character_set(word["set"])
             case "token":
-                name = word[0].removeprefix("!")
-                number = re.fullmatch(r"<\[([0-9]{1,9})\]>", name)
-                return f"<[{'' if name == word[0] else '^'}{number[1] if number else self._token_id(name)}]>"
+                return self._token(word[0])
         if word[0] == ".":
             return "/(?s:.)/"
         raise InputError(f"{word[0]} is never closed" if word[0] in '"[' else f"unexpected {word[0]!r}")
+
+    def _token(self, text: str) -> str:
+        name = text.removeprefix("!")
+        number = re.fullmatch(r"<\[([0-9]{1,9})\]>", name)
+        ids = [int(number[1])] if number else self._tokenizer.encode(name, add_special=False)
+        if len(ids) != 1:
+            raise InputError(f"{name} is not one token of this model")
+        # An end token must not pass as "any other", or the answer could end early.
+        return f"<{ids}>" if name == text else f"<[^{','.join(map(str, sorted({*ids, *self._tokenizer.end_tokens})))}]>"
 
     def _name(self, name: str) -> str:
         return self._names.setdefault(name, f"r{next(self._numbers)}")

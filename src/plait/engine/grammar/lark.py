@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from plait.engine.grammar.gbnf import gbnf_to_lark
 from plait.engine.options import SamplingOptions
 from plait.errors import InputError
 from plait.text.tokenizer import Tokenizer
@@ -40,15 +41,7 @@ def lark_source(options: SamplingOptions, tokenizer: Tokenizer) -> str:
         return f"start: {_simple_rule(options)}"
     if re.search(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", options.grammar, re.MULTILINE):
         return options.grammar
-    from plait.engine.grammar.gbnf import gbnf_to_lark
-
-    def token_id(text: str) -> int:
-        ids = tokenizer.encode(text, add_special=False)
-        if len(ids) != 1:
-            raise InputError(f"{text} is not one token of this model")
-        return ids[0]
-
-    return gbnf_to_lark(options.grammar, token_id)
+    return gbnf_to_lark(options.grammar, tokenizer)
 
 
 def _simple_rule(options: SamplingOptions) -> str | None:

@@ -1,21 +1,21 @@
 """Compiles constraints with llguidance, and follows an answer through one."""
 
 import re
-from functools import lru_cache, partial
-from types import SimpleNamespace
+from functools import lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from plait.engine.grammar import native
 from plait.engine.grammar.lark import lark_source
 from plait.engine.options import SamplingOptions
 from plait.errors import InputError, UnsupportedError
 from plait.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 16
-# llguidance's default suits grammars with long lexemes. GBNF has none, so a mask costs items for every byte.
-STEP_ITEMS_PER_TOKEN = 200
+# A longer source is first compiled in another process. A shorter one has no room for a dangerous chain of rules.
+TRUSTED_LENGTH = 4096
 # llguidance takes a token that starts with this byte as a control token, which no text matches.
 _CONTROL = b"\xff"
 
@@ -58,26 +58,28 @@ class Compiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
-        self._compile = lru_cache(CACHED_GRAMMARS)(partial(_compile, _token_table(tokenizer, vocab_size)))
+        self._ends = sorted(token for token in tokenizer.end_tokens if token < vocab_size)
+        if not self._ends:
+            raise UnsupportedError("structured output needs an end token, and this model has none")
+        tokens = _spellings(tokenizer, vocab_size)
+        self._table = native.token_table(tokens, self._ends)
+        # Enough for a trial, and quick to index.
+        self._few_tokens = [data if len(data) == 1 or data.startswith(_CONTROL) else b"" for data in tokens]
+        self._cached = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def matcher(self, options: SamplingOptions) -> Matcher:
         """A matcher at the start of the options' constraint. It is shared, so follow a `copy`."""
-        return self._compile(lark_source(options, self._tokenizer), options.constraints[0])
+        return self._cached(lark_source(options, self._tokenizer), options.constraints[0])
+
+    def _compile(self, source: str, name: str) -> Matcher:
+        if len(source) > TRUSTED_LENGTH and (problem := native.trial_problem(self._few_tokens, self._ends, source)):
+            raise InputError(f"{name} cannot be enforced: {problem}")
+        matcher = Matcher(native.compile_lark(self._table, source), self._table.vocab_size, name)
+        matcher.copy().allowed()  # raises for a grammar that is broken, or that nothing matches
+        return matcher
 
 
-def _compile(table: LLTokenizer, source: str, name: str) -> Matcher:
-    limits = LLParserLimits(step_max_items=STEP_ITEMS_PER_TOKEN * max(table.vocab_size, 1000), verbose_errors=False)
-    # With forcing, a mask allows one spelling of fixed text while a single token's check allows any.
-    grammar = LLMatcher.grammar_from_lark(source + '\n%llguidance {"no_forcing": true}')
-    matcher = Matcher(LLMatcher(table, grammar, log_level=0, limits=limits), table.vocab_size, name)
-    matcher.copy().allowed()  # raises for a grammar that is broken, or that nothing matches
-    return matcher
-
-
-def _token_table(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
-    ends = sorted(token for token in tokenizer.end_tokens if token < vocab_size)
-    if not ends:
-        raise UnsupportedError("structured output needs an end token, and this model has none")
+def _spellings(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
     controls = tokenizer.end_tokens.union(marker.id for marker in tokenizer.vocabulary.markers.values())
     tokens = []
     for token in range(vocab_size):
@@ -86,20 +88,14 @@ def _token_table(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
             tokens.append(_CONTROL + b"<unused %d>" % token)
         else:
             tokens.append(_CONTROL + data if token in controls else data)
-    return LLTokenizer(
-        TokenizerWrapper(_Tokens(eos_token_id=ends[0], bos_token_id=None, tokens=tokens)), eos_token=ends
-    )
-
-
-class _Tokens(SimpleNamespace):
-    def __call__(self, text: bytes) -> list[int]:
-        """llguidance tokenizes only text that it forces, and it forces none here."""
-        return []
+    return tokens
 
 
 def _one_line(error: str) -> str:
-    """llguidance's message, without its excerpt of the Lark source and its parser's state."""
+    """llguidance's message, without its excerpt of the Lark source. The cause may be at either end of a long one."""
     if error.startswith("NoExtension"):
         return "no text can complete it"
-    lines = re.sub(r"(?m)^\s*(\d+ )?\|.*$|^\s*\^+\s*$|<non-verbose/>|^at 1\(8\):", "", error)
-    return " ".join(lines.split())[:400]
+    if error.startswith("panic"):
+        return "it is too large"
+    line = " ".join(re.sub(r"(?m)^ *(\d+ )?\|.*$|^ *\^+ *$|<non-verbose/>|^at 1\(8\):", "", error).split())
+    return line if len(line) < 400 else f"{line[:200]} ... {line[-200:]}"
