@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from plait.batch import Batch, Outputs
 from plait.errors import ContextLengthError, InputError
+from plait.runtime.checks import whole
 from plait.runtime.context import Context
 from plait.text.tokenizer import Tokenizer
 
@@ -32,8 +33,12 @@ class Embedder:
         self._limit = limit
         self._lock = threading.Lock()
 
-    def text(self, text: str, truncate: bool) -> Item:
-        tokens = self._tokenizer.encode(text, parse_special=False)
+    def text(self, text: str | list[int], truncate: bool) -> Item:
+        """Token ids are taken as they are, with no frame added."""
+        if isinstance(text, list):
+            tokens = [whole("a token", token, 0, self._description.vocab_size - 1) for token in text]
+        else:
+            tokens = self._tokenizer.encode(text, parse_special=False)
         frame = self._tokenizer.frame
         if excess := self._excess(len(tokens), len(frame.before) + len(frame.after), truncate):
             end = len(tokens) - len(frame.after)

@@ -31,6 +31,7 @@ class Counters:
     pauses: int = 0
     running: int = 0
     waiting: int = 0
+    pages: int = 0  # held after the last step, by running sequences and the prefix cache
 
 
 class Engine:
@@ -143,6 +144,7 @@ class Engine:
             return
         assert result.logits is not None
         self._counters.steps += 1
+        self._counters.pages = self._context.pages_held
         for answer, rows in chunks:
             answer.stored += rows
             self._counters.rows += rows

@@ -51,6 +51,7 @@ class Request:
         self.pieces: list[Piece] = []
         self.prompt_logprobs: list[LogProb | None] | None = None if options.prompt_logprobs is None else [None]
         self._row_tokens = [] if options.prompt_logprobs is None else prompt.row_tokens()
+        self.end_logprobs: dict[int, LogProb] = {}  # by answer, of the end token that no piece holds
         self.done = False
         self.error: BaseException | None = None
         self.cached_tokens = 0
@@ -149,6 +150,8 @@ class Answer(Task):
         token = self._sampler.pick(logits, shortlist)
         request.output_tokens += 1
         if token in self._end_tokens:
+            if options.logprobs is not None:
+                request.end_logprobs[self._index] = request.logprob(logits, token, options.logprobs)
             return self.end("stop")
         self.output.append(token)
         logprobs = None if options.logprobs is None else [request.logprob(logits, token, options.logprobs)]

@@ -125,6 +125,11 @@ class Context:
         with self._lock:
             return self._ledger.room
 
+    @property
+    def pages_held(self) -> int:
+        with self._lock:
+            return self._ledger.pool.held
+
     def fits(self, new_rows: Mapping[int, int]) -> bool:
         """Whether there is surely room for a batch that gives each of these sequences that many rows."""
         if not isinstance(new_rows, Mapping):

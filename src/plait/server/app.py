@@ -7,11 +7,16 @@ from starlette.middleware.cors import CORSMiddleware
 from plait.server import status
 from plait.server.failures import Failure
 from plait.server.guard import Dialect, Guard
+from plait.server.openai import chat, completions, embeddings, models
 from plait.server.service import Service
 
 DIALECTS = (
     Dialect(status.health_router, public=True),
     Dialect(status.metrics_router),
+    Dialect(chat.router),
+    Dialect(completions.router),
+    Dialect(embeddings.router),
+    Dialect(models.router),
 )
 
 

@@ -2,25 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from fastapi import Depends
 from fastapi import Request as HttpRequest
 
 from plait.api import Model
+from plait.engine.embedding import Floats, packs
 from plait.engine.request import Request
 from plait.errors import InputError
 from plait.runtime.checks import whole
 from plait.server.generation import Generation
 from plait.server.job import Chat, Job
-from plait.server.settings import MAX_ANSWERS, MAX_LOGPROBS, Settings
+from plait.server.settings import MAX_ANSWERS, MAX_INPUTS, MAX_LOGPROBS, Settings
 
 T = TypeVar("T")
 
 # Enough that one slow template or long prompt holds up nobody else.
 WORKERS = 4
+# Between such shares of an embedding request, others get a turn and a client that has left is dropped.
+EMBEDDING_ROWS = 1024
 
 
 class Service:
@@ -30,6 +35,7 @@ class Service:
         self.name = settings.alias or model.name
         self.started = int(time.time())
         self._workers = ThreadPoolExecutor(WORKERS, "plait-worker")
+        self._embedding = ThreadPoolExecutor(1, "plait-embedding")
 
     async def work(self, function: Callable[[], T]) -> T:
         """Run something slow, such as tokenizing, on a worker thread."""
@@ -42,6 +48,18 @@ class Service:
     async def start(self, job: Job) -> Generation:
         """Whatever is wrong with the job is raised here, before a response begins."""
         return Generation(self.model.engine, await self.prepare(job))
+
+    async def embed(self, inputs: Sequence[str | list[int]], *, truncate: bool = False) -> tuple[Floats, int]:
+        """The vectors of texts or lists of token ids, not normalised, and how many tokens they had."""
+        whole("the number of inputs", len(inputs), 1, MAX_INPUTS)
+        items = await self.work(lambda: self.model.embedding_inputs(inputs, truncate=truncate))
+        lengths = [len(item.tokens) for item in items]
+        vectors = np.empty((len(items), self.model.description.width), np.float32)
+        embed = partial(self.model.embed, pooling=self.settings.pooling, normalize=False)
+        for share in packs(lengths, EMBEDDING_ROWS, MAX_INPUTS):
+            tokens = [items[index].tokens for index in share]
+            vectors[share] = await asyncio.get_running_loop().run_in_executor(self._embedding, embed, tokens)
+        return vectors, sum(lengths)
 
     def chat_keywords(self, chat: Chat) -> dict[str, Any]:
         """What `Model.chat_request` and `Model.chat_prompt` take besides the messages."""
@@ -57,6 +75,7 @@ class Service:
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
+        self._embedding.shutdown(cancel_futures=True)
 
     def _requests(self, job: Job) -> list[Request]:
         options = {**self.settings.options, **_given(job.options)}

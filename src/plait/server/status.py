@@ -42,6 +42,7 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("llamacpp:n_decode", "Steps run.", now.steps)
         yield GaugeMetricFamily("llamacpp:requests_processing", "Answers being generated.", now.running)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Answers waiting for their turn.", now.waiting)
+        yield GaugeMetricFamily("plait:pages", "Pages of memory held by answers and the prefix cache.", now.pages)
         yield CounterMetricFamily("plait:requests", "Prompts handed to the engine.", now.requests)
         yield CounterMetricFamily("plait:rows", "Rows computed, of prompts and answers.", now.rows)
         yield CounterMetricFamily("plait:cached_tokens", "Prompt tokens found in the cache.", now.cached_tokens)
