@@ -44,18 +44,17 @@ def host_machine() -> str:
 
 
 def host_features() -> frozenset[str]:
-    if "aarch64" in host_machine() and "apple" in llvm.get_process_triple():
-        # LLVM reports nothing on Apple's processors, which all have these.
-        return frozenset(("neon", "dotprod"))
-    try:
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:
-        return frozenset()
+    if host_machine() == "aarch64":
+        # LLVM's report leaves out the dot product, on the systems where it gives one at all.
+        from numpy._core._multiarray_umath import __cpu_features__
+
+        return frozenset(("neon", "dotprod") if __cpu_features__.get("ASIMDDP") else ())
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 def available() -> list[Isa]:
     """The sets that this processor runs, best first."""
-    features = host_features()
+    features = host_features() if host_machine() in {isa.machine for isa in ISAS} else frozenset()
     return [isa for isa in ISAS if features.issuperset(isa.features)]
 
 
