@@ -6,6 +6,13 @@ import pytest
 from tests.server.process import Server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THINKING_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "<think>{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
+)
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +32,11 @@ def server(serve, tiny):
 def smol(serve, published):
     """A real model that can chat."""
     return serve(published(SMOL).path, "--quant", "Q8_0", "-c", 2048)
+
+
+@pytest.fixture(scope="session")
+def thinker(serve, tiny, tmp_path_factory):
+    """The tiny llama, with a template that opens its answer with reasoning unless enable_thinking is false."""
+    template = tmp_path_factory.mktemp("thinker") / "template.jinja"
+    template.write_text(THINKING_TEMPLATE)
+    return serve(tiny("llama").folder, "--chat-template-file", template)

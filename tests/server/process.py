@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -26,11 +28,19 @@ class Answer(NamedTuple):
         return [json.loads(data) for data in re.findall(r"^data: (.*)$", self.text, re.MULTILINE) if data != "[DONE]"]
 
 
+def read(connection):
+    with closing(connection):
+        response = connection.getresponse()
+        return Answer(response.status, response.headers, response.read().decode())
+
+
 class Server:
-    def __init__(self, model, *flags, env=None):
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(self, model, *flags):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
         command = [sys.executable, "-m", "plait", "serve", str(model), "--port", "0", *map(str, flags)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env)
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
         with self.process.stdout:
             listening = re.search(r":(\d+)$", self.process.stdout.readline())
         assert listening, self.log
@@ -39,8 +49,7 @@ class Server:
 
     @property
     def log(self):
-        self._log.seek(0)
-        return self._log.read().decode()
+        return self._log.read_text(encoding="utf-8")
 
     @cached_property
     def openai(self):
@@ -56,12 +65,7 @@ class Server:
         return connection
 
     def request(self, method, path, body=None, headers=None):
-        connection = self.send(method, path, body, headers)
-        try:
-            response = connection.getresponse()
-            return Answer(response.status, response.headers, response.read().decode())
-        finally:
-            connection.close()
+        return read(self.send(method, path, body, headers))
 
     def get(self, path, headers=None):
         return self.request("GET", path, None, headers)
@@ -85,7 +89,7 @@ class Server:
     def stop(self):
         self.process.kill()
         self.process.wait()
-        self._log.close()
+        self._folder.cleanup()
 
     def __enter__(self):
         return self

@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from plait.server import status
+from plait.server import anthropic, page, responses, status
 from plait.server.failures import Failure
 from plait.server.guard import Dialect, Guard
 from plait.server.openai import chat, completions, embeddings, models
@@ -17,6 +17,9 @@ DIALECTS = (
     Dialect(completions.router),
     Dialect(embeddings.router),
     Dialect(models.router),
+    Dialect(responses.router),
+    Dialect(anthropic.router, anthropic.error_shape),
+    Dialect(page.router, public=True),
 )
 
 

@@ -132,8 +132,8 @@ class Guard:
         try:
             await route
         except asyncio.CancelledError:
-            if watcher.done():
+            if watcher.done() and not watcher.cancelled():
                 raise ClientDisconnect from None
-            raise
+            raise Failure(503, "the server is stopping") from None
         finally:
             watcher.cancel()

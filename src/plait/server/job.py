@@ -17,6 +17,7 @@ class Chat:
     parallel_tool_calls: bool | None = None
     prefill: bool | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_budget: int | None = None
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,10 @@ class Job:
     prompts: Sequence[Chat | PromptLike]
     options: Mapping[str, Any] = field(default_factory=dict)
     special: bool = False
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """What a reasoning effort adds to `Chat.template_kwargs`."""
+    if not effort:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}

@@ -61,6 +61,10 @@ class Service:
             vectors[share] = await asyncio.get_running_loop().run_in_executor(self._embedding, embed, tokens)
         return vectors, sum(lengths)
 
+    async def count(self, chat: Chat) -> int:
+        """The tokens of a conversation's prompt, even if they would not fit the context."""
+        return await self.work(lambda: len(self.model.chat_prompt(chat.messages, **self.chat_keywords(chat)).tokens))
+
     def chat_keywords(self, chat: Chat) -> dict[str, Any]:
         """What `Model.chat_request` and `Model.chat_prompt` take besides the messages."""
         return _given(
@@ -69,6 +73,7 @@ class Service:
                 "tool_choice": chat.tool_choice,
                 "parallel_tool_calls": chat.parallel_tool_calls,
                 "prefill": chat.prefill,
+                "reasoning_budget": chat.reasoning_budget,
                 "chat_template_kwargs": {**self.settings.template_kwargs, **chat.template_kwargs},
             }
         )

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from plait.engine.results import LogProb, Piece, ToolCall
 from plait.errors import InputError
-from plait.server.job import Chat, Job
+from plait.server.job import Chat, Job, effort_variables
 from plait.server.openai.choices import CompletionRequest, Json, Writer, finite
 from plait.server.service import Served
 from plait.server.wire import parse
@@ -26,10 +26,7 @@ class ChatRequest(CompletionRequest):
     reasoning_format: Literal["auto", "deepseek"] = "auto"
 
     def chat(self) -> Chat:
-        variables: Json = {}
-        if effort := self.reasoning_effort:
-            variables = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-        variables |= self.chat_template_kwargs or {}
+        variables = effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
         return Chat(
             self.messages, self.tools or None, self.tool_choice, self.parallel_tool_calls, template_kwargs=variables
         )
@@ -83,7 +80,11 @@ def _call(call: ToolCall) -> Json:
 def _logprobs(piece: Piece) -> Json | None:
     if piece.logprobs is None:
         return None
-    return {"content": [_token(entry) | {"top_logprobs": list(map(_token, entry.top))} for entry in piece.logprobs]}
+    return {"content": [logprob_entry(entry) for entry in piece.logprobs]}
+
+
+def logprob_entry(entry: LogProb) -> Json:
+    return _token(entry) | {"top_logprobs": list(map(_token, entry.top))}
 
 
 def _token(entry: LogProb) -> Json:
