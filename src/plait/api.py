@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from plait.backends.base import Backend
 from plait.convert import quantizer
-from plait.engine.embedding import Embedder, Floats, Pooling, normalized
+from plait.engine.embedding import Embedder, Floats, Item, Pooling, normalized
 from plait.engine.engine import Engine, longest_sequence
 from plait.engine.options import SamplingOptions
 from plait.engine.progress import progress_bar
@@ -30,6 +30,7 @@ from plait.runtime.context import Context
 from plait.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from plait.engine.chat import ChatPrompt, Prompter
     from plait.engine.grammar.matcher import Compiler
     from plait.text.chat import ChatTemplate
 
@@ -40,6 +41,7 @@ R = TypeVar("R")
 MAX_SEQUENCES = 4096
 # Finished sequences that the prefix cache has ids for, even while `max_sequences` others run.
 CACHED_SEQUENCES = 64
+CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "prefill", "reasoning_budget")
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,9 @@ def _backend(device: str, threads: int | None, notify: Callable[[str], None] | N
 
 def _gpu_backend(device: str) -> Backend:
     if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
-        raise UnsupportedError(f"device {device!r} needs {' and '.join(missing)}: pip install 'plait[gpu]' (Linux only)")
+        raise UnsupportedError(
+            f"device {device!r} needs {' and '.join(missing)}: pip install 'plait[gpu]' (Linux only)"
+        )
     from plait.backends.cuda.backend import CudaBackend
     from plait.backends.cuda.device import find
 
@@ -202,7 +206,7 @@ class Model:
     @overload
     def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
     def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Reply | Stream:
-        """Write the assistant's next message. The options `tools` and `chat_template_kwargs` go to the template."""
+        """Write the assistant's next message. See docs/tools.md for `tools` and the other `CHAT_OPTIONS`."""
         return self._run(self._chat_requests(**options)(messages), stream)
 
     def generate_many(self, prompts: Iterable[PromptLike], **options: Any) -> list[Reply]:
@@ -223,22 +227,25 @@ class Model:
         self.engine.check(request)
         return request
 
-    def chat_request(self, messages: Messages, options: SamplingOptions, **chat: Any) -> Request:
-        """`request` for a conversation. The keywords are `chat`'s own, such as `tools`."""
-        return self.request(self.chat_prompt(messages, **chat).tokens, options, continuing=False)
+    def chat_request(
+        self, messages: Messages, options: SamplingOptions, *, reasoning_budget: int | None = None, **chat: Any
+    ) -> Request:
+        """`request` for a conversation. The other keywords are those of `chat_prompt`."""
+        budget = None if reasoning_budget is None else whole("reasoning_budget", reasoning_budget, 0)
+        prompt = self.chat_prompt(messages, **chat)
+        options = prompt.constrained(options, self.tokenizer, lambda tried: self._grammars.matcher(tried))
+        request = self.request(prompt.tokens, options, continuing=prompt.continuing)
+        request.reader = prompt.reader(self.tokenizer, budget)
+        return request
 
-    def chat_prompt(self, messages: Messages, **chat: Any) -> Any:
-        """The prompt that `chat` would run, as `tokens` and `text`."""
-        from types import SimpleNamespace
-
-        given = {"tools": chat.get("tools"), **(chat.get("chat_template_kwargs") or {})}
-        return SimpleNamespace(
-            tokens=self.template.encode(messages, **given), text=self.template.render(messages, **given)
-        )
+    def chat_prompt(self, messages: Messages, **chat: Any) -> "ChatPrompt":
+        """The prompt that `chat` would run, as `tokens` and `text`. See docs/tools.md for the keywords."""
+        self._check_generates()
+        return self._prompter.prompt(messages, **chat)
 
     def embed(
         self,
-        texts: str | Iterable[str],
+        texts: str | Iterable[str | list[int]],
         *,
         pooling: Pooling | None = None,
         normalize: bool | None = None,
@@ -251,20 +258,28 @@ class Model:
         chosen: Any = ("last" if own == "none" else own) if pooling is None else pooling
         if chosen not in get_args(Pooling):
             raise InputError(f'pooling must be "mean", "cls" or "last", not {pooling!r}')
-        embedder = self._embedder
-        items = _each("texts", [texts] if isinstance(texts, str) else texts, lambda text: embedder.text(text, truncate))
+        items = self.embedding_inputs([texts] if isinstance(texts, str) else texts, truncate=truncate)
         with progress_bar("Embedding", len(items), shown=not self._setup.quiet, delay=1) as advance:
-            vectors = embedder.embed(items, chosen, advance)
+            vectors = self._embedder.embed(items, chosen, advance)
         return normalized(vectors) if (self.description.normalize if normalize is None else normalize) else vectors
+
+    def embedding_inputs(self, texts: Iterable[str | list[int]], *, truncate: bool = False) -> list[Item]:
+        """What `embed` would read for each text or list of token ids, checked."""
+        embedder = self._embedder
+        return _each("texts", texts, lambda text: embedder.text(text, truncate))
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Floats:
         """Each document's raw score for the query, in the order given. Higher is more relevant."""
+        items = self.reranking_inputs(query, documents, truncate=truncate)
+        with progress_bar("Reranking", len(items), shown=not self._setup.quiet, delay=1) as advance:
+            return self._embedder.score(items, advance)
+
+    def reranking_inputs(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[Item]:
+        """What `rerank` would read for each document, checked."""
         if self.description.pooling != "rank":
             raise UnsupportedError(f"{self.name} is not a reranker: it has no classification head")
         embedder = self._embedder
-        items = _each("documents", documents, lambda document: embedder.pair(query, document, truncate))
-        with progress_bar("Reranking", len(items), shown=not self._setup.quiet, delay=1) as advance:
-            return embedder.score(items, advance)
+        return _each("documents", documents, lambda document: embedder.pair(query, document, truncate))
 
     def context(
         self,
@@ -321,26 +336,21 @@ class Model:
 
         return Compiler(self.tokenizer, self.description.vocab_size)
 
+    @cached_property
+    def _prompter(self) -> "Prompter":
+        from plait.engine.chat import Prompter
+
+        return Prompter(self.template)
+
     def _check_generates(self) -> None:
         if not self.description.generates:
             raise UnsupportedError(f"{self.name} cannot generate text: it is a model for embedding or reranking")
 
-    def _chat_requests(
-        self, tools: Messages | None = None, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
-    ) -> Callable[[Messages], Request]:
+    def _chat_requests(self, **options: Any) -> Callable[[Messages], Request]:
         self._check_generates()
+        chat = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
         sampling = self.options(options)
-        _check_keywords("chat_template_kwargs", chat_template_kwargs)
-        variables = chat_template_kwargs or {}
-        if taken := variables.keys() & {"self", "messages", "tools"}:
-            raise InputError(f"chat_template_kwargs cannot set {min(taken)!r}")
-
-        def request(messages: Messages) -> Request:
-            prompt = self.template.encode(messages, tools=tools, **variables)
-            self.template.check_reads(tools)
-            return self.request(prompt, sampling, continuing=False)
-
-        return request
+        return lambda messages: self.chat_request(messages, sampling, **chat)
 
     def _run(self, request: Request, stream: bool) -> Reply | Stream:
         return Stream(self.engine, request) if stream else complete(self.engine, [request], 1, lambda count: None)[0]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from plait.cli.terminal import write
+from plait.cli.terminal import aside, note, write
 
 if TYPE_CHECKING:
     from plait.engine.results import Reply
@@ -10,14 +10,22 @@ if TYPE_CHECKING:
 
 
 def show(stream: "Stream") -> None:
-    """Writes the pieces, and ends the line even if it is interrupted."""
-    last = ""
+    """Writes the pieces, and ends the line even if it is interrupted. Reasoning goes to stderr."""
+    last, thinking = "", False
     try:
         with stream:
             for piece in stream:
+                if piece.reasoning:
+                    aside(piece.reasoning)
+                    thinking = True
+                if piece.text and thinking:
+                    note("\n")
+                    thinking = False
                 write(piece.text)
                 last = piece.text or last
     finally:
+        if thinking:
+            note("")
         if not last.endswith("\n"):
             write("\n")
 

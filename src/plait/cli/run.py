@@ -31,6 +31,7 @@ def configure(parser: Parser) -> None:
     add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help="variables for the template")
     add("--think", action="store_const", const=True, help="switch thinking on, where the template can")
     add("--no-think", action="store_const", const=False, dest="think", help="switch it off")
+    add("--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens to think for; -1 is no limit")
     sampling.add_flags(parser)
     loading.add_flags(parser)
 
@@ -45,7 +46,7 @@ def execute(args: Namespace) -> None:
     messages = [] if system is None else [{"role": "system", "content": system}]
     template = None if args.chat_template_file is None else read_input(args.chat_template_file)
     variables = args.chat_template_kwargs | ({} if args.think is None else {"enable_thinking": args.think})
-    if args.raw and (messages or variables or template is not None or args.interactive):
+    if args.raw and (messages or variables or args.reasoning_budget != -1 or template is not None or args.interactive):
         raise UsageError("--raw uses no chat template, so it takes no system message, template options or -i")
     prompt = _prompt(args)
     if (args.interactive or prompt is None) and (args.raw or not stdin_is_terminal()):
@@ -56,6 +57,7 @@ def execute(args: Namespace) -> None:
             if model.description.generates and template is None and model.tokenizer.template is None:
                 raise TemplateError(f"{model.name} has no chat template: use --raw, or --chat-template-file")
             options["chat_template_kwargs"] = variables
+            options["reasoning_budget"] = None if args.reasoning_budget == -1 else args.reasoning_budget
         if args.interactive or prompt is None:
             from plait.cli.chat import Chat
 

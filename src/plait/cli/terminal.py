@@ -33,6 +33,14 @@ def note(line: str) -> None:
             _send(sys.stderr, line + "\n")
 
 
+def aside(text: str) -> None:
+    """Part of the model's reasoning, at once: dimmed, if stderr is a terminal that shows styles."""
+    if sys.stderr is not None:
+        styled = os.name != "nt" and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        with suppress(OSError):
+            _send(sys.stderr, text, dim=styled)
+
+
 def discard_output() -> None:
     """After a failed write, keeps Python from trying it again, and complaining, as it exits."""
     with suppress(OSError):
@@ -59,8 +67,9 @@ def read_input(path: str | None = None, *, verbatim: bool = False) -> str:
         raise FileError(f"{name} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
 
 
-def _send(stream: TextIO, text: str) -> None:
+def _send(stream: TextIO, text: str, *, dim: bool = False) -> None:
     if stream.isatty():
         text = _CONTROLS.sub(lambda control: "" if control[0] == "\r" else repr(control[0])[1:-1], text)
+        text = f"\x1b[2m{text}\x1b[22m" if dim else text
     stream.write(text)
     stream.flush()

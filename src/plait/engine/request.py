@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from plait.batch import Batch
 from plait.engine.options import SamplingOptions
 from plait.engine.prompt import Prompt
@@ -18,6 +20,7 @@ from plait.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from plait.engine.grammar.matcher import Matcher
+    from plait.engine.reading import Reader
 
 
 class Request:
@@ -45,6 +48,7 @@ class Request:
         self.tokenizer = tokenizer
         self.continuing = continuing
         self.special = special
+        self.reader: Callable[[], Reader] | None = None  # for each answer of a chat that may reason or call tools
         self.on_piece: Callable[[Piece], object] | None = None
         self.on_done: Callable[[Request], object] | None = None
 
@@ -56,6 +60,7 @@ class Request:
         self.error: BaseException | None = None
         self.cached_tokens = 0
         self.output_tokens = 0
+        self.reasoning_tokens = 0
         self.submitted_at = 0.0
         self.started_at: float | None = None
         self.first_token_at: float | None = None
@@ -70,7 +75,7 @@ class Request:
         started = self.started_at or self.submitted_at
         first = self.first_token_at or started
         timings = Timings(started - self.submitted_at, first - started, max(self.last_token_at - first, 0.0))
-        usage = Usage(len(self.prompt), self.cached_tokens, self.output_tokens)
+        usage = Usage(len(self.prompt), self.cached_tokens, self.output_tokens, self.reasoning_tokens)
         return Reply(choices, usage, timings, self.prompt_logprobs)
 
     def score(self, logits: Logits, start: int) -> None:
@@ -95,6 +100,7 @@ class Request:
             (pieces[-1].finish_reason if pieces else None) or unfinished,
             "".join(piece.reasoning for piece in pieces),
             tuple(call for piece in pieces for call in piece.tool_calls),
+            pieces[-1].stop if pieces else None,
         )
 
 
@@ -113,13 +119,21 @@ class Answer(Task):
             options, adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes), index, self._grammar
         )
         scored = options.logprobs is not None or options.prompt_logprobs is not None
-        self.takes_shortlist = not scored and self._sampler.depth < SHORTLIST
+        self._reader = reader = request.reader() if request.reader else None
+        self.takes_shortlist = (
+            not scored and not (reader and reader.budget is not None) and self._sampler.depth < SHORTLIST
+        )
         # A grammar has matched the first token's space too, so it must stay.
-        self._decoder = tokenizer.decoder(continuing=request.continuing or bool(self._grammar), special=request.special)
+        self._decoder = tokenizer.decoder(
+            continuing=request.continuing or bool(self._grammar),
+            special=request.special,
+            shown=reader.shown if reader else (),
+        )
         self._stops = StopScanner(options.stop)
         # A control token adds no text, so a stop string that names one is matched by id.
         markers = tokenizer.vocabulary.markers
-        self._end_tokens = tokenizer.end_tokens.union(markers[stop].id for stop in options.stop if stop in markers)
+        self._stop_tokens = {markers[stop].id: stop for stop in options.stop if stop in markers}
+        self._end_tokens = tokenizer.end_tokens.union(self._stop_tokens)
 
     @property
     def scored_from(self) -> int | None:
@@ -147,18 +161,22 @@ class Answer(Task):
         request.first_token_at = request.first_token_at or request.last_token_at
         if options.max_tokens == 0:
             return self.end("length")
-        token = self._sampler.pick(logits, shortlist)
+        token = self._sampler.pick(self._within_budget(logits) if self._reader else logits, shortlist)
         request.output_tokens += 1
         if token in self._end_tokens:
             if options.logprobs is not None:
                 request.end_logprobs[self._index] = request.logprob(logits, token, options.logprobs)
-            return self.end("stop")
+            piece = self.end("stop")
+            piece.stop = piece.stop or self._stop_tokens.get(token)
+            return piece
         self.output.append(token)
         logprobs = None if options.logprobs is None else [request.logprob(logits, token, options.logprobs)]
-        piece = Piece(self._stops.push(self._decoder.push(token)), [token], logprobs, self._index, None)
-        if self._stops.found is not None:
-            piece.finish_reason = "stop"
-        elif self._grammar and self._grammar.finished:
+        piece, text = Piece("", [token], logprobs, self._index, None), self._decoder.push(token)
+        if self._reader:
+            request.reasoning_tokens += self._reader.count(token)
+            text = self._reader.read(text, piece, last=False)
+        piece.text = self._stops.push(text)
+        if self._stops.found is not None or (self._grammar and self._grammar.finished):
             self._finish(piece, "stop")
         elif len(self.output) == options.max_tokens:
             self._finish(piece, "length")
@@ -173,5 +191,17 @@ class Answer(Task):
         return piece
 
     def _finish(self, piece: Piece, reason: FinishReason) -> None:
-        piece.text += self._stops.push(self._decoder.flush()) + self._stops.flush()
-        piece.finish_reason = reason if self._stops.found is None else "stop"
+        reader, text = self._reader, self._decoder.flush()
+        piece.text += self._stops.push(reader.read(text, piece, last=True) if reader else text) + self._stops.flush()
+        piece.stop = self._stops.found
+        reason = reason if piece.stop is None else "stop"
+        piece.finish_reason = "tool_calls" if reason == "stop" and reader and reader.calls else reason
+
+    def _within_budget(self, logits: Logits) -> Logits:
+        """Once the reasoning has used up its budget, logits that allow nothing but its closing mark."""
+        token = self._reader and self._reader.due
+        if token is None or (self._grammar and not self._grammar.allows(token)):
+            return logits
+        forced = np.full_like(logits, -np.inf)
+        forced[token] = 0
+        return forced

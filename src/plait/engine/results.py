@@ -39,6 +39,7 @@ class Piece:
     finish_reason: FinishReason | None
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # each comes whole, in the piece that completes it
+    stop: str | None = None  # the stop string that ended the answer
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # of the prompt's, those that were already in memory
     output_tokens: int  # over all answers, end tokens included
+    reasoning_tokens: int = 0  # of those, the ones that were reasoning
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Conversations to prompts, by the model's own chat template."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -51,15 +52,25 @@ class ChatTemplate:
         **options: Any,
     ) -> list[int]:
         """The prompt's ids. Control tokens come only from the template's own text, BOS included."""
-        inputs = _inputs(messages, tools, add_generation_prompt, options)
-        parts = self._tokenizer.split(self._render(inputs))
-        masked = {name: _plain(value, self._mask.hide) for name, value in inputs.items()}
-        if masked != inputs:
-            # A second rendering, in which the inputs can form no marker, shows which ones are the template's.
-            own = self._tokenizer.split(self._render(masked))
-            if own[1::2] != parts[1::2]:
-                parts = [self._mask.reveal(part) if isinstance(part, str) else part for part in own]
-        return self._tokenizer.encode_parts(parts)
+        return self._prompt(_inputs(messages, tools, add_generation_prompt, options))[1]
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None,
+        variables: Mapping[str, Any],
+        continued: str | None = None,
+    ) -> tuple[str, list[int]]:
+        """What `render` and `encode` give. It stops inside the last message if `continued` names a key of that."""
+        generating = continued is None and variables.get("add_generation_prompt", True)
+        inputs = _inputs(messages, tools, generating, variables)
+        if continued is None:
+            return self._prompt(inputs)
+        # Digits come through any template unchanged, and keep it from trimming the text before them.
+        last, end = inputs["messages"][-1], f"{int.from_bytes(os.urandom(8)):020d}"
+        for key in last.keys() & (_REASONING_KEYS if continued in _REASONING_KEYS else {continued}):
+            last[key] += end
+        return self._prompt(inputs, end)
 
     def check_reads(self, tools: Sequence[Message] | None) -> None:
         """Refuse a template that would leave the conversation, or its tools, out of the prompt."""
@@ -68,6 +79,23 @@ class ChatTemplate:
             raise TemplateError("the chat template never reads `messages`; give its Jinja text, not a name or a path")
         if tools and "tools" not in source:
             raise TemplateError("the chat template has no place for tools, so the model would not see them")
+
+    def _prompt(self, inputs: Mapping[str, Any], end: str | None = None) -> tuple[str, list[int]]:
+        def render(variables: Mapping[str, Any]) -> str:
+            text = self._render(variables)
+            if end is not None and end not in text:
+                raise TemplateError("the chat template leaves out the part of the last message that is to be continued")
+            return text if end is None else text[: text.index(end)]
+
+        text = render(inputs)
+        parts = self._tokenizer.split(text)
+        masked = {name: plain(value, self._mask.hide) for name, value in inputs.items()}
+        if masked != inputs:
+            # A second rendering, in which the inputs can form no marker, shows which ones are the template's.
+            own = self._tokenizer.split(render(masked))
+            if own[1::2] != parts[1::2]:
+                parts = [self._mask.reveal(part) if isinstance(part, str) else part for part in own]
+        return text, self._tokenizer.encode_parts(parts)
 
     def _name(self, tools: object) -> str:
         return "tool_use" if tools is not None and "tool_use" in self._sources else "default"
@@ -81,17 +109,22 @@ class ChatTemplate:
 
 def _inputs(messages: object, tools: object, add_generation_prompt: bool, options: Mapping[str, Any]) -> dict[str, Any]:
     """The template's variables, checked and copied."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InputError("messages must be a list of at least one message, each with a role and content")
     if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
         raise InputError("tools must be a list of JSON schemas")
     return {
         "documents": None,
-        **{name: _plain(value) for name, value in options.items()},
-        "messages": [_message(number, _plain(message)) for number, message in enumerate(messages)],
-        "tools": _plain(tools),
+        **{name: plain(value) for name, value in options.items()},
+        "messages": checked_messages(messages),
+        "tools": plain(tools),
         "add_generation_prompt": bool(add_generation_prompt),
     }
+
+
+def checked_messages(messages: object) -> list[dict[str, Any]]:
+    """A copy of the messages, each with a role, and without their nulls."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list of at least one message, each with a role and content")
+    return [_message(number, plain(message)) for number, message in enumerate(messages)]
 
 
 def _message(number: int, message: object) -> dict[str, Any]:
@@ -107,7 +140,7 @@ def _message(number: int, message: object) -> dict[str, Any]:
     return kept
 
 
-def _plain(value: object, edit: Callable[[str], str] = str.__str__, depth: int = 0) -> Any:
+def plain(value: object, edit: Callable[[str], str] = str.__str__, depth: int = 0) -> Any:
     """A copy made of JSON's types alone, as any other object would hand the template its methods."""
     if depth > MAX_NESTING:
         raise InputError(f"the conversation is nested more than {MAX_NESTING} levels deep")
@@ -116,7 +149,7 @@ def _plain(value: object, edit: Callable[[str], str] = str.__str__, depth: int =
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Mapping):
-        return {edit(str(key)): _plain(item, edit, depth + 1) for key, item in value.items()}
+        return {edit(str(key)): plain(item, edit, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, edit, depth + 1) for item in value]
+        return [plain(item, edit, depth + 1) for item in value]
     raise InputError(f"a conversation can hold only text, numbers, lists and dicts, not {type(value).__name__}")

@@ -1,7 +1,7 @@
 """Text to token ids and back."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Self
@@ -72,10 +72,11 @@ class Tokenizer:
             data = self._bytes[token] = self._spell(token)
         return data
 
-    def decoder(self, *, continuing: bool = True, special: bool = False) -> StreamDecoder:
-        """A streaming decoder. `continuing` keeps the space before the first word; `special` shows control markers."""
+    def decoder(self, *, continuing: bool = True, special: bool = False, shown: Collection[int] = ()) -> StreamDecoder:
+        """A streaming decoder. `continuing` keeps the first word's space. `special` shows all markers, `shown` some."""
         drop_space = self.vocabulary.space_prefix and not continuing
-        return StreamDecoder(self.token_bytes, () if special else self._controls, drop_space=drop_space)
+        hidden = self._controls.keys() - shown if shown else self._controls
+        return StreamDecoder(self.token_bytes, () if special else hidden, drop_space=drop_space)
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text that `encode` would turn into these ids: the frame is left out, other markers only on request."""
