@@ -65,6 +65,18 @@ class Service:
         """The tokens of a conversation's prompt, even if they would not fit the context."""
         return await self.work(lambda: len(self.model.chat_prompt(chat.messages, **self.chat_keywords(chat)).tokens))
 
+    async def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> tuple[Floats, int]:
+        """Each document's raw score, under the first label if there are several, and how many tokens were read."""
+        whole("the number of documents", len(documents), 1, MAX_INPUTS)
+        items = await self.work(lambda: self.model.reranking_inputs(query, documents, truncate=truncate))
+        lengths = [len(item.tokens) for item in items]
+        scores = np.empty(len(items), np.float32)
+        for share in packs(lengths, EMBEDDING_ROWS, MAX_INPUTS):
+            score = partial(self.model.rerank, query, [documents[index] for index in share], truncate=truncate)
+            found = await asyncio.get_running_loop().run_in_executor(self._embedding, score)
+            scores[share] = found.reshape(len(share), -1)[:, 0]
+        return scores, sum(lengths)
+
     def chat_keywords(self, chat: Chat) -> dict[str, Any]:
         """What `Model.chat_request` and `Model.chat_prompt` take besides the messages."""
         return _given(

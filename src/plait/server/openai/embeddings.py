@@ -12,9 +12,11 @@ from plait.server.wire import Body, json_response, parse
 
 router = APIRouter()
 
+Inputs = str | list[str] | list[int] | list[list[int]]
+
 
 class EmbeddingRequest(Body):
-    input: str | list[str] | list[int] | list[list[int]]
+    input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool = False
@@ -26,10 +28,9 @@ class EmbeddingRequest(Body):
 @router.post("/v1/embeddings")
 async def embeddings(request: Request, service: Served) -> Response:
     body = await parse(request, EmbeddingRequest)
-    given, width = body.input, service.model.description.width
-    inputs: list[Any] = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+    width = service.model.description.width
     dimensions = width if body.dimensions is None else whole("dimensions", body.dimensions, 1, width)
-    vectors, tokens = await service.embed(inputs, truncate=body.truncate)
+    vectors, tokens = await service.embed(listed(body.input), truncate=body.truncate)
 
     def respond() -> Response:
         kept = vectors[:, :dimensions]
@@ -42,6 +43,11 @@ async def embeddings(request: Request, service: Served) -> Response:
         return json_response({"object": "list", "model": service.name, "data": data, "usage": usage})
 
     return await service.work(respond)
+
+
+def listed(given: Inputs) -> list[Any]:
+    """A text or a list of token ids is one input."""
+    return [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
 
 
 def _encoded(row: Floats, encoding: str) -> object:
