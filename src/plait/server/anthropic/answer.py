@@ -32,7 +32,7 @@ class MessageWriter(BlockWriter):
 
     def began(self) -> Iterator[Json]:
         usage = _usage(Usage(self.generation.prompt_tokens, self.generation.requests[0].cached_tokens, 0))
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
 
     def opened(self, block: Block) -> Iterator[Json]:

@@ -92,9 +92,9 @@ class ResponseWriter(BlockWriter):
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return {**self._response, **ending, "usage": usage, "timings": timings(reply)}
 
-    def _event(self, name: str, block: Block, **fields: object) -> Json:
+    def _event(self, kind: str, block: Block, **fields: object) -> Json:
         place = {} if block.call else {"content_index": 0}
-        return {"type": f"response.{name}", "item_id": self._item_id, "output_index": block.index, **place, **fields}
+        return {"type": f"response.{kind}", "item_id": self._item_id, "output_index": block.index, **place, **fields}
 
     def _item(self, block: Block, status: str, content: list[Json]) -> Json:
         item = {"id": self._item_id, "status": status}
