@@ -1,0 +1,213 @@
+"""Checks and times the CUDA backend on random weights in the shape of Llama-3.1-8B Q4_K_M. It needs no network.
+
+transformers gets the same weights, unpacked by the gguf package: in float32 as the reference, which takes 33 GB of
+the GPU's memory, and in bfloat16 as the peer. `--layers` makes the model fit a smaller card.
+
+python benchmarks/gpu.py [--layers 32] [--no-peer] [--tests]
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from tokenizers.pre_tokenizers import ByteLevel
+
+import plait
+from plait.formats.gguf_writer import write_gguf
+from plait.quant.layouts import Q4_K, Q6_K, Blocks
+from plait.quant.tensor import Tensor
+
+WIDTH, INNER, HEADS, KEY_HEADS, HEAD, VOCAB = 4096, 14336, 32, 8, 128, 128256
+ROPE_BASE, EPS = 500000.0, 1e-5
+# Every matrix is a stretch of one cycle of random blocks. Its length is prime, so a matrix's rows all differ.
+CYCLE = 131071
+TOLERANCE = 1e-4
+STEPS = 128
+# What is timed: sequences, and the tokens in each prompt.
+LOADS = ((1, 512), (8, 128), (32, 128), (1, 4096))
+# GGUF's names for a layer's matrices, and transformers'.
+MATRICES = {
+    "attn_q": ("self_attn.q_proj", HEADS * HEAD, WIDTH),
+    "attn_k": ("self_attn.k_proj", KEY_HEADS * HEAD, WIDTH),
+    "attn_v": ("self_attn.v_proj", KEY_HEADS * HEAD, WIDTH),
+    "attn_output": ("self_attn.o_proj", WIDTH, HEADS * HEAD),
+    "ffn_gate": ("mlp.gate_proj", INNER, WIDTH),
+    "ffn_up": ("mlp.up_proj", INNER, WIDTH),
+    "ffn_down": ("mlp.down_proj", WIDTH, INNER),
+}
+
+
+@cache
+def cycle(layout: Blocks) -> np.ndarray:
+    """Random blocks whose weights have mean 0 and a deviation near 0.015."""
+    blocks = np.random.default_rng(0).integers(0, 256, (CYCLE, layout.block_bytes), np.uint8)
+    for offset, value in {Q4_K: {Q4_K.d: 6e-5, Q4_K.m: 7.5 * 6e-5}, Q6_K: {Q6_K.d: 1.1e-5}}[layout].items():
+        blocks[:, offset : offset + 2] = np.float16([value]).view(np.uint8)
+    return blocks
+
+
+def matrix(name: str, layout: Blocks, rows: int, width: int) -> Tensor:
+    first, per_row = zlib.crc32(name.encode()), width // layout.block
+
+    def read(start: int, stop: int) -> np.ndarray:
+        picked = (first + np.arange(start * per_row, stop * per_row)) % CYCLE
+        return cycle(layout).take(picked, axis=0).reshape(stop - start, -1)
+
+    return Tensor(name, layout, (rows, width), read)
+
+
+def contents(layers: int) -> tuple[dict, dict[str, Tensor]]:
+    """A GGUF file's metadata and tensors."""
+    tensors = [matrix("token_embd.weight", Q4_K, VOCAB, WIDTH), matrix("output.weight", Q6_K, VOCAB, WIDTH)]
+    norms = ["output_norm", *(f"blk.{i}.{part}_norm" for i in range(layers) for part in ("attn", "ffn"))]
+    tensors += [Tensor.of(f"{name}.weight", np.ones(WIDTH)) for name in norms]
+    for i in range(layers):
+        # The layers to which llama.cpp's Q4_K_M gives more bits.
+        finer = i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2
+        for part, (_, rows, width) in MATRICES.items():
+            layout = Q6_K if finer and part in ("attn_v", "ffn_down") else Q4_K
+            tensors.append(matrix(f"blk.{i}.{part}.weight", layout, rows, width))
+    settings = {
+        "block_count": layers,
+        "context_length": 8192,
+        "embedding_length": WIDTH,
+        "feed_forward_length": INNER,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": KEY_HEADS,
+        "attention.layer_norm_rms_epsilon": EPS,
+        "rope.freq_base": ROPE_BASE,
+    }
+    vocabulary = {
+        "model": "gpt2",
+        "pre": "llama-bpe",
+        "tokens": [*sorted(ByteLevel.alphabet()), *(f"t{number}" for number in range(VOCAB - 256))],
+        "merges": ["t 0"],
+    }
+    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in settings.items()}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    return metadata, {tensor.name: tensor for tensor in tensors}
+
+
+def peer(tensors: dict[str, Tensor], layers: int) -> torch.nn.Module:
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=VOCAB,
+        hidden_size=WIDTH,
+        intermediate_size=INNER,
+        num_hidden_layers=layers,
+        num_attention_heads=HEADS,
+        num_key_value_heads=KEY_HEADS,
+        max_position_embeddings=8192,
+        rms_norm_eps=EPS,
+        rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
+    )
+    with torch.device("cuda"):
+        model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
+    values = {
+        layout: torch.from_numpy(gguf.quants.dequantize(cycle(layout), layout.ggml_type)).cuda()
+        for layout in (Q4_K, Q6_K)
+    }
+    names = {"token_embd": "model.embed_tokens", "output": "lm_head"}
+    names |= {f"blk.{i}.{part}": f"model.layers.{i}.{to[0]}" for i in range(layers) for part, to in MATRICES.items()}
+    for ours, theirs in names.items():
+        tensor, weight = tensors[f"{ours}.weight"], model.get_parameter(f"{theirs}.weight")
+        picked = (zlib.crc32(tensor.name.encode()) + torch.arange(weight.numel() // 256, device="cuda")) % CYCLE
+        found = values[tensor.layout][picked]
+        if ours.endswith(("attn_q", "attn_k")):
+            # GGUF rotates neighbouring columns, and transformers a head's halves.
+            found = found.view(-1, HEAD // 2, 2, WIDTH).transpose(1, 2)
+        weight.copy_(found.reshape(weight.shape))
+    return model
+
+
+def prompts(count: int, length: int, seed: int) -> list[list[int]]:
+    return np.random.default_rng([count, length, seed]).integers(VOCAB, size=(count, length)).tolist()
+
+
+def our_logits(model: plait.Model, ids: list[int]) -> np.ndarray:
+    """A prompt, a short run and then single steps, so that each size of kernel and the replayed graph are checked."""
+    context, found = model.context(size=1024, sequences=1), []
+    for piece in np.split(ids, [160, 192, *range(193, len(ids))]):
+        batch = plait.Batch()
+        batch.add(piece, outputs="all")
+        found.append(context.decode(batch).logits)
+    context.close()
+    return np.concatenate(found)
+
+
+def our_seconds(model: plait.Model, ids: list[list[int]], count: int) -> float:
+    start = time.perf_counter()
+    replies = model.generate_many(ids, max_tokens=count, seed=0)
+    assert all(len(reply.tokens) == count for reply in replies)
+    return time.perf_counter() - start
+
+
+def peer_seconds(model: torch.nn.Module, ids: list[list[int]], count: int) -> float:
+    start, given = time.perf_counter(), torch.tensor(ids, device="cuda")
+    options = {"max_new_tokens": count, "min_new_tokens": count, "pad_token_id": 0}
+    model.generate(given, attention_mask=torch.ones_like(given), **options).cpu()
+    return time.perf_counter() - start
+
+
+def rates(seconds, model, sequences: int, length: int, steps: int, rounds: int) -> str:
+    """Tokens a second, reading and generating. Prompts are always new, so that no cache helps."""
+    reading, whole = [], []
+    for seed in range(rounds + 1):
+        reading.append(seconds(model, prompts(sequences, length, 2 * seed), 1))
+        whole.append(seconds(model, prompts(sequences, length, 2 * seed + 1), 1 + steps))
+    # The first round compiles and captures.
+    first, last = statistics.median(reading[1:]), statistics.median(whole[1:])
+    read, written = sequences * length / first, sequences * steps / (last - first)
+    return f"{sequences:2} x {length:4}: reading {read:7,.0f}, generating {written:6,.0f}"
+
+
+def nmse(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.sum((found - expected) ** 2, dtype=np.float64) / np.sum(expected**2, dtype=np.float64))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--no-peer", action="store_true", help="check against transformers, but do not time it")
+    parser.add_argument("--tests", action="store_true", help="first run the tests marked gpu (with pytest-xdist)")
+    args = parser.parse_args()
+    if args.tests:
+        tests = Path(__file__).parent.parent / "tests/backends/cuda"
+        subprocess.run([sys.executable, "-m", "pytest", "-q", "-n", "8", tests], check=True)
+
+    metadata, tensors = contents(args.layers)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "random-Q4_K_M.gguf"
+        write_gguf(path, metadata, tensors)
+        start = time.perf_counter()
+        with plait.load(path, device="cuda", context_size=16384, quiet=True) as model:
+            size = f"{path.stat().st_size / 1e9:.2f} GB"
+            print(f"{torch.cuda.get_device_name()}: {size} loaded in {time.perf_counter() - start:.1f} s", flush=True)
+            ids = prompts(1, 200, 0)[0]
+            ours = our_logits(model, ids)
+            for sequences, length in LOADS:
+                print("plait       ", rates(our_seconds, model, sequences, length, STEPS, 3), flush=True)
+
+    reference, given = peer(tensors, args.layers), torch.tensor([ids], device="cuda")
+    exact = reference(given).logits[0].cpu().numpy()
+    rounded = reference.bfloat16()(given).logits[0].float().cpu().numpy()
+    errors = [nmse(ours[rows], exact[rows]) for rows in (slice(160), slice(160, 192), slice(192, None))]
+    print(f"NMSE against float32: plait {max(errors):.1e}, transformers in bfloat16 {nmse(rounded, exact):.1e}")
+    for sequences, length in () if args.no_peer else LOADS:
+        print("transformers", rates(peer_seconds, reference, sequences, length, STEPS // 4, 1), flush=True)
+    if not all(error <= TOLERANCE for error in errors):
+        raise SystemExit(f"the logits are wrong: NMSE {errors} for the prompt, the short run and the steps")
+
+
+if __name__ == "__main__":
+    main()

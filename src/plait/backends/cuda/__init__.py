@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: PyTorch holds the memory, and Triton compiles the kernels."""

@@ -1,0 +1,132 @@
+"""A GPU's side of the contract in backends/base.py."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from plait.backends.base import Progress
+from plait.backends.cuda.device import Device
+from plait.backends.cuda.inputs import Inputs, Shape, shape_of
+from plait.backends.cuda.launches import Launches
+from plait.backends.cuda.lower import check, lower, rule
+from plait.backends.cuda.lower.products import matrices
+from plait.backends.cuda.pages import Pages
+from plait.backends.cuda.program import Program
+from plait.backends.cuda.weights import Weights
+from plait.graph.graph import Graph
+from plait.graph.state import Paged
+from plait.graph.step import Step
+from plait.quant.layouts import Layout
+
+# A captured graph keeps its memory, and saves little once the kernels are long.
+_MOST_CAPTURED_ROWS = 1024
+_MOST_CAPTURED_BYTES = 32 << 20
+_MOST_SHAPES = 48
+
+
+class CudaBackend:
+    remote = True
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.weights = Weights(device)
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self._lock, self.device.current():
+            yield
+
+    def load(self, graph: Graph, progress: Progress | None = None) -> None:
+        check(graph)
+        with self.turn():
+            self.weights.load(matrices(graph), progress)
+
+    def free_bytes(self) -> int:
+        with self.turn():
+            return self.device.free_bytes()
+
+    def storage(self, states: Sequence[Paged], pages: int, kv_type: Layout) -> "CudaStorage":
+        with self.turn():
+            return CudaStorage(self, {state: Pages(state, pages, kv_type, self.device.place) for state in states})
+
+    def close(self) -> None:
+        # A plan holds the weights that it reads, so they go with the last one, and never from under a step.
+        with self.turn():
+            self.weights = Weights(self.device)
+            if self.device.real:
+                torch.cuda.empty_cache()
+
+
+class CudaStorage:
+    def __init__(self, backend: CudaBackend, pages: dict[Paged, Pages]) -> None:
+        self._backend, self._pages = backend, pages
+
+    def plan(self, graph: Graph) -> "CudaPlan":
+        self._backend.load(graph)
+        return CudaPlan(self._backend, graph, self._pages)
+
+    def copy(self, source: int, target: int) -> None:
+        with self._backend.turn():
+            for pages in self._pages.values():
+                pages.copy(source, target)
+
+    def read(self, state: Paged, pages: Sequence[int]) -> NDArray[np.uint8]:
+        with self._backend.turn():
+            return self._pages[state].read(pages)
+
+    def write(self, state: Paged, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        with self._backend.turn():
+            self._pages[state].write(pages, rows)
+
+
+class CudaPlan:
+    """A graph is lowered once for each shape of step. A shape's first step is launched, and later ones replayed."""
+
+    def __init__(self, backend: CudaBackend, graph: Graph, pages: dict[Paged, Pages]) -> None:
+        self._backend, self._graph, self._pages, self._weights = backend, graph, pages, backend.weights
+        self._programs: OrderedDict[Shape, tuple[Inputs, Program]] = OrderedDict()
+        self._capture: tuple[object, torch.cuda.Stream] | None = None
+
+    def lowered(self, shape: Shape) -> tuple[Inputs, Program]:
+        device = self._backend.device
+        inputs = Inputs(shape, device.place)
+        return inputs, lower(self._graph, Launches(self._graph, rule, device, self._weights, self._pages, inputs))
+
+    def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
+        shape, device = shape_of(step), self._backend.device
+        with self._backend.turn():
+            known = shape in self._programs
+            inputs, program = self._programs[shape] if known else self._prepare(shape)
+            self._programs.move_to_end(shape)
+            inputs.send(step)
+            if known and device.real and self._worth_capturing(shape):
+                self._capture = self._capture or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())  # type: ignore[no-untyped-call]
+                results = program.replay(*self._capture)
+            else:
+                results = program.launch()
+            return {
+                name: results[name][: len(step.outputs if node.cropped else step.tokens)].contiguous().cpu().numpy()
+                for name, node in self._graph.outputs.items()
+            }
+
+    def _prepare(self, shape: Shape) -> tuple[Inputs, Program]:
+        inputs, program = self.lowered(shape)
+        if self._backend.device.real:
+            program.compile()
+        if len(self._programs) == _MOST_SHAPES:
+            self._programs.popitem(last=False)
+            # A pool dies with its last graph, and must not be named after that.
+            if not any(program.captured for _, program in self._programs.values()):
+                self._capture = None
+        self._programs[shape] = inputs, program
+        return inputs, program
+
+    def _worth_capturing(self, shape: Shape) -> bool:
+        sizes = (node.width * (shape.outputs if node.cropped else shape.rows) for node in self._graph.outputs.values())
+        return shape.rows <= _MOST_CAPTURED_ROWS and 4 * sum(sizes) <= _MOST_CAPTURED_BYTES

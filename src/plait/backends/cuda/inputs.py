@@ -1,0 +1,94 @@
+"""A step as the device reads it: padded to one of a few shapes, with all its integers in one array."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from plait.backends.cuda.program import Geometry, View
+from plait.graph.state import PAGE
+from plait.graph.step import Ints, Step
+
+# Attention takes this many consecutive rows of a sequence together: few when generating, many when reading.
+SHORT_TILE = 4
+TALL_TILE = 32
+_LEAST_PAGES = 1 << 14
+
+
+class Shape(NamedTuple):
+    """Steps of one shape run the same launches. Rows past a step's own compute rubbish that nothing reads."""
+
+    rows: int
+    outputs: int
+    tile: int
+    tiles: int
+    pages: int
+    embedded: bool
+
+
+def _bucket(count: int) -> int:
+    """Powers of two up to 64, and then its multiples."""
+    return count and (1 << (count - 1).bit_length() if count <= 64 else -(-count // 64) * 64)
+
+
+def shape_of(step: Step) -> Shape:
+    rows, counts = _bucket(len(step.tokens)), step.runs[:, 1].tolist()
+    tile = TALL_TILE if len(step.tokens) > 2 * SHORT_TILE * len(counts) else SHORT_TILE
+    tiles = _bucket(sum(-(-count // tile) for count in counts))
+    pages = max(1 << len(step.pages).bit_length(), _LEAST_PAGES)
+    return Shape(rows, _bucket(len(step.outputs)), tile, tiles, pages, bool(len(step.embeddings)))
+
+
+class Inputs:
+    """Views of one shape's arrays. A tile is its first row, row count, page table, first index and last end."""
+
+    def __init__(self, shape: Shape, place: torch.device) -> None:
+        self.shape = shape
+        sizes = dict.fromkeys(("tokens", "tags", "ends", "slots"), (shape.rows, 1))
+        # The page tables come last, so that their unused room is never sent.
+        sizes |= {"positions": (shape.rows, 4), "outputs": (shape.outputs, 1), "tiles": (shape.tiles, 5)}
+        sizes["pages"] = (shape.pages, 1)
+        # Each starts on a 16-byte boundary, for which kernels are compiled.
+        starts = list(accumulate((-(-count * width // 4) * 4 for count, width in sizes.values()), initial=0))
+        self._pages_start = starts[-2]
+        self._host = torch.zeros(starts[-1], dtype=torch.int32)
+        self._sent = torch.zeros_like(self._host, device=place)
+        self._arrays: dict[str, Ints] = {}
+        self.views: dict[str, View] = {}
+        for (name, (count, width)), start in zip(sizes.items(), starts, strict=False):
+            array = self._host.numpy()[start : start + count * width]
+            self._arrays[name] = array.reshape(count, width) if width > 1 else array
+            self.views[name] = View(self._sent[start:], Geometry(width, width))
+        self._embeddings: torch.Tensor | None = None
+
+    def embeddings(self, width: int) -> View | None:
+        if not self.shape.embedded:
+            return None
+        if self._embeddings is None:
+            self._embeddings = torch.empty((self.shape.rows, width), device=self._sent.device)
+        return View(self._embeddings, Geometry(width, width))
+
+    def send(self, step: Step) -> None:
+        tables = step.runs[:, 2].repeat(step.runs[:, 1])
+        slots = step.pages[tables + step.indices // PAGE] * PAGE + step.indices % PAGE
+        arrays = {"tokens": step.tokens, "tags": step.tags, "ends": step.ends, "slots": slots}
+        arrays |= {"positions": step.positions, "outputs": step.outputs, "tiles": self._tiles(step)}
+        for name, values in arrays.items():
+            self._arrays[name][: len(values)] = values
+            self._arrays[name][len(values) :] = -1 if name == "slots" else 0
+        self._arrays["pages"][: len(step.pages)] = step.pages
+        used = self._pages_start + len(step.pages)
+        # The driver has copied unpinned memory by the time it returns, so the next step may overwrite it.
+        self._sent[:used].copy_(self._host[:used], non_blocking=True)
+        if self._embeddings is not None:
+            self._embeddings[: len(step.embeddings)] = torch.tensor(step.embeddings)
+
+    def _tiles(self, step: Step) -> Ints:
+        tile, indices, ends = self.shape.tile, step.indices.tolist(), step.ends.tolist()
+        found = []
+        for first, count, table in step.runs.tolist():
+            for start in range(first, first + count, tile):
+                stop = min(start + tile, first + count)
+                found.append((start, stop - start, table, indices[start], ends[stop - 1]))
+        return np.array(found, np.int32)

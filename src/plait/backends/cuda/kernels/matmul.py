@@ -1,0 +1,121 @@
+"""Products with packed matrices, and looking up their rows.
+
+The weights are the tensor cores' left operand, which may stay in registers, so they are unpacked straight into it.
+"""
+
+import triton
+import triton.language as tl
+
+from plait.backends.cuda.kernels.common import overlaps, read, start_of, take_turn, write
+from plait.backends.cuda.kernels.unpack import PANEL, unpack
+
+
+@triton.jit
+def product(
+    matrix: tl.tensor,
+    F: tl.constexpr,
+    outputs: tl.tensor,
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+    first: tl.tensor,
+    last: tl.tensor,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, rows]: the sum over chunks `first` to `last`, for the `live` rows that `x_rows` points to."""
+    CHUNKS: tl.constexpr = (WIDTH + F.chunk - 1) // F.chunk
+    total = tl.zeros((outputs.shape[0], x_rows.shape[0]), tl.float32)
+    for chunk in tl.range(first, last, num_stages=STAGES):
+        columns = chunk * F.chunk + tl.arange(0, F.chunk)[:, None]
+        mask = live[None, :] & (columns < WIDTH) if WIDTH % F.chunk else live[None, :]
+        x = tl.load(x_rows[None, :] + columns, mask, 0.0)
+        weights = unpack(matrix, F, CHUNKS, outputs, chunk, x.dtype)
+        total = tl.dot(weights, x, total, input_precision="tf32x3")
+    return total
+
+
+@triton.jit
+def _prefetch(records: tl.tensor, F: tl.constexpr, count: tl.tensor, MOST: tl.constexpr) -> None:
+    """Start bringing records into the cache, which keeps memory busy while the kernels before this one finish."""
+    LINE: tl.constexpr = 1024 // records.dtype.element_ty.primitive_bitwidth
+    for start in range(0, tl.minimum(count, MOST) * F.record, 128 * LINE):
+        at = records + tl.minimum(start + tl.arange(0, 128) * LINE, count * F.record - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply(
+    x: tl.tensor,
+    X: tl.constexpr,
+    matrices: tl.tuple,
+    biases: tl.tuple,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    rows: tl.tensor,
+    F: tl.constexpr,
+    HEIGHTS: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """x times several matrices, whose results lie side by side in `out`, each padded to whole tiles.
+
+    The grid is row tiles, output tiles, and parts of the sum, which readers of `out` add up.
+    """
+    CHUNKS: tl.constexpr = (X.width + F.chunk - 1) // F.chunk
+    start, matrix, height = tl.program_id(1) * T.outputs, matrices[0], HEIGHTS[0]
+    bias = biases[0] if biases is not None else matrix
+    for index in tl.static_range(1, len(matrices)):
+        later = start >= height
+        start = tl.where(later, start - tl.cdiv(height, T.outputs) * T.outputs, start)
+        matrix, height = tl.where(later, matrices[index], matrix), tl.where(later, HEIGHTS[index], height)
+        if biases is not None:
+            bias = tl.where(later, biases[index], bias)
+    outputs = tl.multiple_of(start, PANEL) + tl.arange(0, T.outputs)
+    part = tl.program_id(2)
+    first, last = part * CHUNKS // OUT.parts, (part + 1) * CHUNKS // OUT.parts
+    if overlaps() and T.prefetch:
+        _prefetch(matrix + (start // PANEL * CHUNKS + first).to(tl.int64) * F.record, F, last - first, T.prefetch)
+    if overlaps():
+        if T.early == 2:
+            tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+        if T.early == 1:
+            tl.extra.cuda.gdc_launch_dependents()
+
+    row = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
+    # A tall tile may reach past a matrix's last panel.
+    stored = outputs % (tl.cdiv(height, PANEL) * PANEL) if T.outputs > PANEL else outputs
+    total = product(matrix, F, stored, start_of(x, X, row), row < rows, X.width, first, last, T.stages)
+    if overlaps() and T.early == 0:
+        tl.extra.cuda.gdc_launch_dependents()
+    if biases is not None:
+        total += tl.load(bias + outputs, (outputs < height) & (part == 0), 0.0)[:, None]
+    columns = part * OUT.stride + tl.program_id(1) * T.outputs + tl.arange(0, T.outputs)
+    write(out, OUT, row[None, :], columns[:, None], row[None, :] < rows, total)
+
+
+@triton.jit
+def lookup(
+    table: tl.tensor,
+    indices: tl.tensor,
+    INDICES: tl.constexpr,
+    given: tl.tensor,
+    GIVEN: tl.constexpr,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    F: tl.constexpr,
+    SCALE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The grid is rows, and blocks of chunks. A negative index stands for a row of `given`."""
+    take_turn()
+    row, chunk = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.load(start_of(indices, INDICES, row))
+    columns = chunk[:, None] * F.chunk + tl.arange(0, F.chunk)
+    CHUNKS: tl.constexpr = (OUT.width + F.chunk - 1) // F.chunk
+    values = SCALE * unpack(
+        table, F, CHUNKS, tl.full((BLOCK,), tl.maximum(index, 0), tl.int32), chunk % CHUNKS, tl.float32
+    )
+    if given is not None:
+        passed = read(given, GIVEN, -1 - index, columns, (columns < OUT.width) & (index < 0))
+        values = tl.where(index < 0, passed, values)
+    write(out, OUT, row, columns, columns < OUT.width, values)

@@ -1,0 +1,51 @@
+"""From a graph to launches. To support a new op, write its rule and name it in `RULES`."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from plait.backends.cuda.launches import Launches
+from plait.backends.cuda.lower import attention, products, rows
+from plait.backends.cuda.program import Program, View
+from plait.errors import UnsupportedError
+from plait.graph import ops
+from plait.graph.graph import Graph
+
+RULES: Mapping[type[ops.Node], Callable[[Launches, Any], View]] = MappingProxyType(
+    {
+        ops.Lookup: products.lookup,
+        ops.Linear: products.linear,
+        ops.Norm: rows.norm,
+        ops.Activate: rows.activate,
+        ops.Scale: rows.scale,
+        ops.Combine: rows.combine,
+        ops.Crop: rows.crop,
+        ops.Angles: rows.angles,
+        ops.Rotate: rows.rotate,
+        ops.Largest: rows.largest,
+        ops.Remember: attention.remember,
+        ops.Attend: attention.attend,
+    }
+)
+# These wait for their first reader, which may fuse them.
+_LAZY = (ops.Activate, ops.Combine, ops.Rotate, ops.Remember)
+
+
+def check(graph: Graph) -> None:
+    for node in graph.nodes:
+        if type(node) not in RULES:
+            raise UnsupportedError(f"the CUDA backend has no kernel for {type(node).__name__}")
+
+
+def rule(launches: Launches, node: ops.Node) -> View:
+    return RULES[type(node)](launches, node)
+
+
+def lower(graph: Graph, launches: Launches) -> Program:
+    for node in graph.nodes:
+        if not isinstance(node, _LAZY):
+            launches.view(node)
+    results = {name: launches.plain(node, torch.float32) for name, node in graph.outputs.items()}
+    return Program(launches.calls, results, launches.device.place)

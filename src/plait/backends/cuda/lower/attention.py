@@ -1,0 +1,56 @@
+"""Rules for storing keys and values, and attending to them."""
+
+import torch
+
+from plait.backends.cuda import tiling
+from plait.backends.cuda.kernels import attention
+from plait.backends.cuda.launches import ABSENT, Launches
+from plait.backends.cuda.program import View
+from plait.graph import ops
+from plait.graph.state import Paged
+
+# Past any sequence, and small enough to add to a row's index.
+_LONGEST_WINDOW = 1 << 30
+
+
+def _heads(to: Launches, state: Paged, group: int) -> attention.Heads:
+    values = state.heads * state.key_width
+    return attention.Heads(state.heads, group, state.key_width, state.value_width, values, to.pages[state].width)
+
+
+def _rotation(to: Launches, node: ops.Node, state: Paged) -> ops.Rotate | None:
+    return node if to.pending(node, ops.Rotate) and node.head_width == state.key_width else None
+
+
+def remember(to: Launches, node: ops.Remember) -> View:
+    """This also rotates the keys, and the queries that will attend to them if they turn alike."""
+    state, reader, pages = node.state, to.readers[node][0], to.pages[node.state]
+    assert isinstance(reader, ops.Attend)
+    turn, other = _rotation(to, node.keys, state), _rotation(to, reader.queries, state)
+    queries = out = None
+    if turn and other and other is not turn and (turn.angles, turn.adjacent) == (other.angles, other.adjacent):
+        queries, out = to.view(other.x), to.result(other)
+        to.views[other] = out
+    keys, turns = (to.view(turn.x), to.view(turn.angles)) if turn else (to.view(node.keys), None)
+    sources = (*(queries or ABSENT), *keys, *to.view(node.values), *(turns or ABSENT), *to.inputs.views["slots"])
+    settings = {"H": _heads(to, state, reader.heads // state.heads), "ADJACENT": bool(turn and turn.adjacent)}
+    grid = (to.rows(node), state.heads)
+    to.launch(attention.remember, grid, *sources, pages.codes, pages.scales, *(out or ABSENT), **settings)
+    return keys
+
+
+def attend(to: Launches, node: ops.Attend) -> View:
+    state, count, step = node.memory.state, to.rows(node), to.inputs.views
+    to.view(node.memory)
+    heads, pages = _heads(to, state, node.heads // state.heads), to.pages[state]
+    tile, out = tiling.attention_tile(to.device, heads, to.inputs.shape), to.result(node)
+    parts, masses = to.fresh(count, node.width * tile.parts), to.fresh(count, node.heads * tile.parts)
+    sources = (*to.plain(node.queries, torch.float16), *step["tiles"], *step["ends"], *step["pages"])
+    targets = (*parts, *masses) if tile.parts > 1 else (*out, *ABSENT)
+    grid = (to.inputs.shape.tiles, state.heads * -(-heads.group // tile.members), tile.parts)
+    window = state.window if state.window and state.window < _LONGEST_WINDOW else None
+    settings = {"H": heads, "SCALE": float(node.scale), "WINDOW": window, "T": tile, "num_warps": tile.warps}
+    to.launch(attention.attend, grid, *sources, pages.codes, pages.scales, *targets, **settings)
+    if tile.parts > 1:
+        to.launch(attention.merge, (count, node.heads), *targets, *out, WIDTH=state.value_width, PARTS=tile.parts)
+    return out

@@ -1,0 +1,77 @@
+"""Rules for the ops that treat each row by itself."""
+
+import torch
+
+from plait.backends.cuda.kernels import rows
+from plait.backends.cuda.kernels.common import covering
+from plait.backends.cuda.launches import ABSENT, Launches
+from plait.backends.cuda.program import Call, Geometry, View, rows_in
+from plait.graph import ops
+
+
+def norm(to: Launches, node: ops.Norm) -> View:
+    """The residual sum before a norm is made in the same pass."""
+    x, group, out = node.x, node.weight.width, to.result(node)
+    addend = total = None
+    if to.pending(x, ops.Combine) and x.kind == "add":
+        source, addend = to.view(x.x), to.view(x.y)
+        total = to.views[x] = to.fresh(to.rows(x), x.width)
+    else:
+        source = to.view(x)
+    sources = (*source, *(addend or ABSENT), *(total or ABSENT))
+    vectors = (to.weights.vector(node.weight), node.bias and to.weights.vector(node.bias))
+    # With few rows, only many threads to a row hide the wait for memory.
+    warps = min(max(covering(group) // (128 if to.rows(node) <= 64 else 512), 1), 32)
+    settings = {"GROUP": group, "EPS": float(node.eps), "CENTER": node.center, "num_warps": warps}
+    to.launch(rows.norm, (to.rows(node), node.width // group), *sources, *vectors, *out, **settings)
+    return out
+
+
+def activate(to: Launches, node: ops.Activate) -> View:
+    return to.elementwise(to.view(node.x), to.result(node), ACTIVATION=node.kind)
+
+
+def scale(to: Launches, node: ops.Scale) -> View:
+    return to.elementwise(to.view(node.x), to.result(node), FACTOR=float(node.factor))
+
+
+def combine(to: Launches, node: ops.Combine) -> View:
+    x, y = (node.y, node.x) if to.pending(node.y, ops.Activate) else (node.x, node.y)
+    source, activation = (x.x, x.kind) if to.pending(x, ops.Activate) else (x, None)
+    return to.elementwise(to.view(source), to.result(node), to.view(y), ACTIVATION=activation, COMBINE=node.kind)
+
+
+def crop(to: Launches, node: ops.Crop) -> View:
+    return to.elementwise(to.view(node.x), to.result(node), kept=to.inputs.views["outputs"])
+
+
+def angles(to: Launches, node: ops.Angles) -> View:
+    tables, out = (
+        (to.weights.table(node.frequencies, torch.float32), to.weights.table(node.axes, torch.int32)),
+        to.result(node),
+    )
+    positions = to.inputs.views["positions"]
+    to.launch(rows.angles, (to.rows(node),), *positions, *tables, *out, MAGNITUDE=float(node.magnitude), num_warps=2)
+    return out
+
+
+def rotate(to: Launches, node: ops.Rotate) -> View:
+    out, grid = to.result(node), (to.rows(node), node.width // node.head_width)
+    arguments = (*to.view(node.x), *to.view(node.angles), *out)
+    to.launch(rows.rotate, grid, *arguments, HEAD=node.head_width, ADJACENT=node.adjacent, num_warps=1)
+    return out
+
+
+def _top(x: torch.Tensor, source: Geometry, out: torch.Tensor, target: Geometry) -> None:
+    values, columns = rows_in(x, source).topk(target.width // 2, sorted=False)
+    first, second = rows_in(out, target).chunk(2, dim=1)
+    first.copy_(values)
+    second.copy_(columns)
+
+
+def largest(to: Launches, node: ops.Largest) -> View:
+    out = to.result(node)
+    if to.rows(node):
+        arguments = (*to.plain(node.x, torch.float32), *out)
+        to.calls.append(Call(_top, None, arguments, {}))
+    return out

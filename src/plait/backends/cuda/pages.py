@@ -1,0 +1,45 @@
+"""The tensors that hold one state's keys and values, in the layout that kernels/attention.py describes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from plait.errors import UnsupportedError
+from plait.graph.state import PAGE, Paged
+from plait.quant.layouts import F16, Q8_0, Layout
+
+
+class Pages:
+    def __init__(self, state: Paged, capacity: int, kv_type: Layout, place: torch.device) -> None:
+        widths = (state.key_width, state.value_width)
+        if kv_type not in (F16, Q8_0) or any(width % kv_type.block for width in widths):
+            raise UnsupportedError(f"cannot keep keys {widths[0]} wide and values {widths[1]} wide as {kv_type}")
+        self.width = state.heads * sum(widths)
+        dtype = torch.float16 if kv_type == F16 else torch.int8
+        self.codes = torch.empty((capacity, PAGE * self.width), dtype=dtype, device=place)
+        self.scales: torch.Tensor | None = None
+        if kv_type == Q8_0:
+            self.scales = torch.empty((capacity, PAGE * self.width // 32), dtype=torch.float16, device=place)
+
+    def copy(self, source: int, target: int) -> None:
+        for tensor in (self.codes, self.scales):
+            if tensor is not None:
+                tensor[target] = tensor[source]
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        found = self.codes[list(pages)].view(torch.uint8)
+        if self.scales is not None:
+            found = torch.cat([self.scales[list(pages)].view(torch.uint8).view(-1, 2), found.view(-1, 32)], dim=1)
+        layout = F16 if self.scales is None else Q8_0
+        return found.view(len(pages) * PAGE, layout.row_bytes(self.width)).cpu().numpy()
+
+    def write(self, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        given = torch.tensor(rows, device=self.codes.device)
+        parts = [(self.codes, given)]
+        if self.scales is not None:
+            blocks = given.view(-1, Q8_0.block_bytes)
+            parts = [(self.scales, blocks[:, :2]), (self.codes, blocks[:, 2:])]
+        for tensor, part in parts:
+            tensor[list(pages)] = part.contiguous().view(tensor.dtype).view(len(pages), tensor.shape[1])

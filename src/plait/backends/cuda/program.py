@@ -1,0 +1,124 @@
+"""A step's kernel launches: compiling them, running them, and replaying them as one CUDA graph."""
+
+import gc
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Column c of row r is the sum, over p < parts, of element (r * parts + p) * stride + offset + c."""
+
+    width: int
+    stride: int
+    offset: int = 0
+    parts: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that lives from its first use in a step to its last."""
+
+    rows: int
+    columns: int
+    dtype: torch.dtype
+
+
+class View(NamedTuple):
+    memory: Buffer | torch.Tensor
+    geometry: Geometry
+
+    def columns(self, first: int, count: int) -> "View":
+        return View(self.memory, replace(self.geometry, width=count, offset=self.geometry.offset + first))
+
+
+class Call(NamedTuple):
+    """A Triton kernel with its grid, or a function of tensors with none."""
+
+    function: Any
+    grid: tuple[int, ...] | None
+    arguments: tuple[Any, ...]
+    settings: Mapping[str, Any]
+
+
+def rows_in(tensor: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """A view of one part, for PyTorch."""
+    return tensor[:, geometry.offset : geometry.offset + geometry.width]
+
+
+class Program:
+    def __init__(self, calls: Sequence[Call], results: Mapping[str, View], place: torch.device) -> None:
+        self.calls, self._results, self._place = calls, results, place
+        last = {value: index for index, call in enumerate(calls) for value in call.arguments if type(value) is Buffer}
+        kept = {view.memory for view in results.values()}
+        self._expiring: list[list[Buffer]] = [[] for _ in calls]
+        for buffer, index in last.items():
+            if buffer not in kept:
+                self._expiring[index].append(buffer)
+        self._replay: tuple[torch.cuda.CUDAGraph, dict[str, torch.Tensor]] | None = None
+
+    @property
+    def captured(self) -> bool:
+        return self._replay is not None
+
+    def compile(self) -> list[Any]:
+        """Compile the kernels that Triton has not cached, side by side."""
+
+        def start() -> list[Any]:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads, triton.AsyncCompileMode(threads):
+                return [
+                    call.function.warmup(*_bound(call, lambda buffer: buffer.dtype), grid=call.grid, **call.settings)
+                    for call in self.calls
+                    if call.grid
+                ]
+
+        # Triton leaves its mode on if a compile is interrupted.
+        return copy_context().run(start)
+
+    def launch(self) -> dict[str, torch.Tensor]:
+        live: dict[Buffer, torch.Tensor] = {}
+
+        def allocated(buffer: Buffer) -> torch.Tensor:
+            if buffer not in live:
+                live[buffer] = torch.empty((buffer.rows, buffer.columns), dtype=buffer.dtype, device=self._place)
+            return live[buffer]
+
+        for call, expiring in zip(self.calls, self._expiring, strict=True):
+            (call.function[call.grid] if call.grid else call.function)(*_bound(call, allocated), **call.settings)
+            for buffer in expiring:
+                del live[buffer]
+        return {
+            name: rows_in(allocated(memory) if isinstance(memory, Buffer) else memory, geometry)
+            for name, (memory, geometry) in self._results.items()
+        }
+
+    def replay(self, pool: Any, stream: "torch.cuda.Stream") -> dict[str, torch.Tensor]:
+        """`launch`, as one graph, captured on `stream`. The results last until the next replay from `pool`."""
+        if self._replay is None:
+            graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+            # Collecting another graph in the middle of a capture would spoil it.
+            gc.disable()
+            try:
+                with torch.cuda.stream(stream):
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        results = self.launch()
+                    finally:
+                        graph.capture_end()
+            finally:
+                if collecting:
+                    gc.enable()
+            self._replay = graph, results
+        self._replay[0].replay()
+        return self._replay[1]
+
+
+def _bound(call: Call, memory: Callable[[Buffer], Any]) -> list[Any]:
+    return [memory(value) if type(value) is Buffer else value for value in call.arguments]

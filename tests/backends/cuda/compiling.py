@@ -1,0 +1,65 @@
+"""Compiles kernels for a GPU that need not be here, and prints what it built.
+
+python -m tests.backends.cuda.compiling CAPABILITY FOLDER...
+
+It is a program of its own because a process that interprets Triton cannot also compile it.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from plait.backends.cuda.backend import CudaBackend
+from plait.backends.cuda.device import Device
+from plait.backends.cuda.inputs import SHORT_TILE, TALL_TILE, Shape
+from plait.formats import open_checkpoint
+from plait.graph import ops
+from plait.graph.graph import Graph
+from plait.models import describe
+from plait.quant.layouts import F16, LAYOUTS, Q8_0
+from tests.backends.ops import random_weights, rows_in
+
+# An A100's and an H100's.
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+FEW, MANY = Shape(1, 1, SHORT_TILE, 1, 16, False), Shape(512, 512, TALL_TILE, 16, 16, True)
+
+
+def cases(capability, folders):
+    """Graphs, each with a shape, a type for its pages, and the kernels to compile even if they have been seen."""
+    x = rows_in(512)
+    for index, layout in enumerate(LAYOUTS):
+        weight, _ = random_weights(layout, 64, 512, np.random.default_rng(0))
+        # Each type gets one size of tile on one GPU, and the other size on the other.
+        yield Graph({"out": ops.Linear(x, weight)}), (FEW, MANY)[(index + capability // 10) % 2], F16, {"multiply"}
+    yield Graph({"out": ops.Rotate(x, ops.Angles((1.0,), (0,)), 64, True)}), FEW, F16, set()
+    for index, folder in enumerate(folders):
+        graph = describe(open_checkpoint(folder)).graph()
+        yield graph, FEW, F16, set()
+        yield (graph, MANY, F16, set()) if index else (graph, MANY, Q8_0, {"attend", "remember"})
+
+
+def main(capability, folders):
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    )
+    backend = CudaBackend(Device(torch.device("cpu"), "a pretence", capability, 108, SHARED_BYTES[capability]))
+    built = {}
+    for graph, shape, kv_type, again in cases(capability, folders):
+        _, program = backend.storage(graph.states, 1, kv_type).plan(graph).lowered(shape)
+        named = {call.function.__name__: call for call in program.calls if call.grid}
+        program.calls = [call for name, call in named.items() if name in again or name not in built]
+        for kernel in program.compile():
+            kernel = kernel.result() if hasattr(kernel, "result") else kernel
+            assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+            built[kernel.name] = built.get(kernel.name, 0) + 1
+    print(json.dumps(built))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,92 @@
+"""Ops and pages, against the CPU backend, in shapes that the tiny models do not have."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from plait.backends.cpu.backend import CpuBackend
+from plait.graph import ops
+from plait.graph.graph import Graph
+from plait.graph.state import PAGE, Paged
+from plait.quant.layouts import F16, Q8_0
+from plait.quant.tensor import Tensor
+from plait.runtime.capacity import row_bytes
+from tests.backends.ops import rows_in, runner, step_of
+from tests.tiny import nmse
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    backend = CpuBackend(threads=2)
+    yield backend
+    backend.close()
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def picked(x, width, seed):
+    """Some of a node's columns, exactly."""
+    return ops.Linear(x, Tensor.of("pick", np.eye(x.width)[np.random.default_rng(seed).integers(x.width, size=width)]))
+
+
+@pytest.mark.parametrize("kind", get_args(ops.Activation))
+def test_activations_match_out_to_their_tails(gpu, cpu, kind):
+    x = np.geomspace(1e-6, 200, 300) * np.array([[1], [-1]])
+    node = ops.Activate(kind, rows_in(300)) * 3.0
+    np.testing.assert_allclose(runner(gpu, node)(x), runner(cpu, node)(x), rtol=1e-5, atol=3e-6)
+
+
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_partial_rotation_at_far_positions(gpu, cpu, adjacent):
+    angles = ops.Angles(tuple(0.5**i for i in range(6)), (0, 1, 2, 3, 0, 1), 1.2)
+    node, x = ops.Rotate(rows_in(60), angles, 20, adjacent), normal(3, 60)
+    positions = np.random.default_rng(0).integers(0, 10**6, (3, 4))
+    found, expected = (runner(backend, node)(x, positions=positions) for backend in (gpu, cpu))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("state", "group", "kv_type"),
+    [
+        (Paged(0, 2, 24, 40), 3, F16),
+        (Paged(0, 1, 96, 32, window=20), 7, Q8_0),
+        (Paged(0, 1, 256, 256), 1, Q8_0),
+        (Paged(0, 1, 128, 128, window=70), 4, F16),
+    ],
+    ids=str,
+)
+def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_type):
+    x = rows_in(32)
+    widths = (group * state.heads * state.key_width, state.heads * state.key_width, state.heads * state.value_width)
+    queries, keys, values = (picked(x, width, seed) for seed, width in enumerate(widths))
+    graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5)})
+    long, short = [6, 1, 4, 3], [5, 0]
+    steps = [
+        [(0, 96, long, True)],
+        [(96, 1, long, True), (0, 3, short, True)],
+        [(3, 35, short, False), (97, 2, long, True)],
+        [(99, 1, long, True)],
+    ]
+    storages = [backend.storage([state], 7, kv_type) for backend in (gpu, cpu)]
+    for storage in storages:
+        storage.write(state, range(7), np.full((7 * PAGE, row_bytes(state, kv_type)), 0xFF, np.uint8))
+    plans = [storage.plan(graph) for storage in storages]
+    for seed, spans in enumerate(steps):
+        # Few bits, so that both backends see the same keys and round them alike.
+        rows = np.round(16 * normal(sum(span[1] for span in spans), 32, seed=seed)) / 16
+        assert nmse(*(plan.run(step_of(rows, spans))["out"] for plan in plans)) <= 1e-6
+    for storage in storages:
+        storage.copy(6, 2)
+    np.testing.assert_array_equal(*(storage.read(state, [2, 3, 0]) for storage in storages))
+
+
+def test_the_largest_come_with_their_columns(gpu):
+    x = normal(3, 500)
+    values, columns = np.hsplit(runner(gpu, ops.Largest(rows_in(500), 7))(x), 2)
+    np.testing.assert_array_equal(np.sort(columns), np.sort(np.argsort(-x)[:, :7]))
+    np.testing.assert_array_equal(values, np.take_along_axis(x, columns.astype(int), 1))
