@@ -22,7 +22,7 @@ import plait
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.server.process import Server
 
-PROMPT_ROWS = 64
+PROMPT_ROWS = 16
 # Long enough for the last engine's threads to stop spinning.
 PAUSE_SECONDS = 0.1
 PERSON = {"name": {"type": "string", "maxLength": 30}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}

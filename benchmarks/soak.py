@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.server.process import Answer, Server
 
 # Too small for all clients at once, so that answers wait, are paused and lose their cache.
-CONTEXT = 512
+CONTEXT = 256
 MAX_GROWTH_MIB = 16
 TOPICS = ("rivers", "bread", "chess", "the moon", "owls", "trains", "glass", "jazz", "tides", "maps", "bees", "snow")
 SCHEMA = {"type": "object", "properties": {"fact": {"type": "string"}}, "required": ["fact"]}
@@ -66,7 +66,7 @@ def content(answer: Answer) -> object:
 
 def malformed(case: Case, chance: random.Random) -> bytes:
     text = json.dumps(case.body)
-    wrong = json.dumps(case.body | {chance.choice([*case.body]): {"a": [None]}})
+    wrong = json.dumps(case.body | {chance.choice(sorted(case.body.keys() - {"json_schema", "model"})): {"a": [None]}})
     return chance.choice([text[: chance.randrange(len(text))], wrong, "[" * 5000, '{"unheard_of": 1}']).encode()
 
 

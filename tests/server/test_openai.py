@@ -11,6 +11,8 @@ import torch
 import transformers
 
 import plait
+from tests.server.process import Server
+from tests.tiny import CHATML
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
@@ -221,6 +223,23 @@ def test_a_named_tool_is_called_and_its_result_is_taken(smol):
     history = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
     after = chat(smol, history, tools=[WEATHER], tool_choice="none").choices[0].message
     assert after.content and not after.tool_calls
+
+
+def test_json_with_thinking_on_and_off(tiny, tmp_path):
+    thinking = "{% if enable_thinking is not false %}<think>{% else %}<think></think>{% endif %}"
+    (template := tmp_path / "template").write_text(CHATML + thinking)
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": [[1], [2]]}}}
+    flags = ["-t", 1, "--chat-template-file", template, "--reasoning-budget", 6, "--regex", "x"]
+    with Server(tiny("llama").folder, *flags) as server:
+        options = {"response_format": schema, "max_tokens": 60}
+        thought, direct = chat(server, **options), chat(server, reasoning_effort="none", **options)
+        deltas = [chunk.choices[0].delta for chunk in chat(server, stream=True, **options)]
+        assert chat(server, reasoning_effort="none").choices[0].message.content == "x"
+    assert all(json.loads(reply.choices[0].message.content) in ([1], [2]) for reply in (thought, direct))
+    reasoning = thought.choices[0].message.reasoning_content
+    assert reasoning and "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == reasoning
+    counts = [reply.usage.completion_tokens_details.reasoning_tokens for reply in (thought, direct)]
+    assert counts[0] >= 6 and counts[1] == 0
 
 
 @pytest.fixture(scope="module")

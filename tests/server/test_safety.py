@@ -7,8 +7,10 @@ import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from plait.cli import main
+from plait.server.openai.completions import TextRequest
 from tests.server.process import Server
 from tests.tiny import CHATML
 
@@ -143,6 +145,20 @@ def test_a_large_body_is_refused_before_it_has_come(guarded):
     chunk = b"100001\r\n" + b" " * 0x100001 + b"\r\n"
     assert guarded.post(CHAT, chunk, KEY | {"Transfer-Encoding": "chunked"}).status == 413
     assert guarded.post(CHAT, json.dumps(HELLO).ljust(2**20).encode(), KEY).status == 200
+
+
+def test_a_vast_prompt_is_refused_unread(server):
+    text = "a " * 200_000
+    for path, body in (CHAT, {"messages": [{"role": "user", "content": text}]}), ("/v1/completions", {"prompt": text}):
+        error = server.post(path, body).json["error"]
+        assert error["code"] == "context_length_exceeded" and "characters" in error["message"]
+
+
+@pytest.mark.parametrize("body", [{"prompt": [None] * 1000}, {"stream_options": dict.fromkeys(map(str, range(1000)))}])
+def test_a_thousand_mistakes_make_only_a_few_errors(body):
+    with pytest.raises(ValidationError) as raised:
+        TextRequest.model_validate(body)
+    assert raised.value.error_count() < 10
 
 
 def test_nesting_limit(server):

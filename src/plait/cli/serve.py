@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 
 from plait.cli import loading, sampling
 from plait.cli.parser import Parser, UsageError, refuse_words
@@ -13,7 +13,10 @@ from plait.runtime.checks import whole
 from plait.server.settings import Settings
 
 # llama-server's switches for what is always on here.
-_ALWAYS_ON = ("--metrics", "--reranking", "--rerank", "-cb", "--cont-batching", "-kvu", "--kv-unified", "--webui")
+_ALWAYS_ON = (
+    *("--metrics", "--reranking", "--rerank", "--webui", "--cache-prompt", "--no-context-shift"),
+    *("-cb", "--cont-batching", "-kvu", "--kv-unified"),
+)
 _KEY_VARIABLES = ("PLAIT_API_KEY", "LLAMA_API_KEY")
 
 
@@ -26,8 +29,11 @@ def configure(parser: Parser) -> None:
     add("-a", "--alias", metavar="NAME", help="the model's name in responses")
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead of the model's")
     add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help="variables for the template")
+    add("--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens of reasoning; -1 is no limit")
     add("--pooling", choices=("mean", "cls", "last"), help="for embeddings (default: the model's own)")
-    add(*_ALWAYS_ON, action="store_true", dest="ignored", help="accepted, and always on")
+    add(*_ALWAYS_ON, action="store_true", dest="ignored", help=SUPPRESS)
+    add("--reasoning-format", choices=("auto", "deepseek"), dest="ignored", help=SUPPRESS)
+    add("--cache-reuse", "--threads-http", "-tb", "--threads-batch", type=int, dest="ignored", help=SUPPRESS)
     add = parser.add_argument_group("access and limits").add_argument
     add("--api-key", action="append", metavar="KEY[,KEY]", help="require one of these (default: $PLAIT_API_KEY)")
     add("--api-key-file", metavar="FILE", help="the same, from a file with one key a line")
@@ -67,6 +73,9 @@ def execute(args: Namespace) -> None:
             max_body=whole("--max-body-mib", args.max_body_mib, 1) << 20,
             options=sampling.options(args),
             template_kwargs=args.chat_template_kwargs,
+            reasoning_budget=None
+            if args.reasoning_budget == -1
+            else whole("--reasoning-budget", args.reasoning_budget),
             pooling=args.pooling,
             log=(lambda line: None) if args.quiet else note,
         )

@@ -64,6 +64,7 @@ class Generation:
             self.prompt_tokens,
             sum(reply.usage.cached_tokens for reply in replies),
             sum(reply.usage.output_tokens for reply in replies),
+            sum(reply.usage.reasoning_tokens for reply in replies),
         )
         timings = Timings(
             min(reply.timings.queue_seconds for reply in replies),

@@ -13,12 +13,20 @@ from fastapi import Request as HttpRequest
 
 from plait.api import Model
 from plait.engine.embedding import Floats, packs
+from plait.engine.options import SamplingOptions
 from plait.engine.request import Request
-from plait.errors import InputError
+from plait.errors import ContextLengthError, InputError
 from plait.runtime.checks import whole
 from plait.server.generation import Generation
 from plait.server.job import Chat, Job
-from plait.server.settings import MAX_ANSWERS, MAX_INPUTS, MAX_LOGPROBS, Settings
+from plait.server.settings import (
+    CHARACTERS_ALWAYS_READ,
+    CHARACTERS_PER_TOKEN,
+    MAX_ANSWERS,
+    MAX_INPUTS,
+    MAX_LOGPROBS,
+    Settings,
+)
 
 T = TypeVar("T")
 
@@ -26,6 +34,8 @@ T = TypeVar("T")
 WORKERS = 4
 # Between such shares of an embedding request, others get a turn and a client that has left is dropped.
 EMBEDDING_ROWS = 1024
+# A request's own replaces the server's, whichever kinds they are.
+_CONSTRAINTS = ("json_mode", "json_schema", "regex", "grammar")
 
 
 class Service:
@@ -85,7 +95,6 @@ class Service:
                 "tool_choice": chat.tool_choice,
                 "parallel_tool_calls": chat.parallel_tool_calls,
                 "prefill": chat.prefill,
-                "reasoning_budget": chat.reasoning_budget,
                 "chat_template_kwargs": {**self.settings.template_kwargs, **chat.template_kwargs},
             }
         )
@@ -95,7 +104,10 @@ class Service:
         self._embedding.shutdown(cancel_futures=True)
 
     def _requests(self, job: Job) -> list[Request]:
-        options = {**self.settings.options, **_given(job.options)}
+        options, defaults = _given(job.options), self.settings.options
+        if not options.keys().isdisjoint(_CONSTRAINTS):
+            defaults = {name: value for name, value in defaults.items() if name not in _CONSTRAINTS}
+        options = {**defaults, **options}
         if not job.prompts:
             raise InputError("there is no prompt")
         answers = len(job.prompts) * whole("n", options.get("n", 1), 1, MAX_ANSWERS)
@@ -103,16 +115,30 @@ class Service:
             raise InputError(f"the request asks for {answers} answers (prompts times n); the limit is {MAX_ANSWERS}")
         if options.get("logprobs") is not None:
             whole("the number of log-probabilities", options["logprobs"], 0, MAX_LOGPROBS)
+        context = self.model.context_size
+        if (size := max(map(_size, job.prompts))) > max(context * CHARACTERS_PER_TOKEN, CHARACTERS_ALWAYS_READ):
+            raise ContextLengthError(f"the prompt has {size} characters or ids, but the context holds {context} tokens")
         checked = self.model.options(options)
         requests = [
-            self.model.chat_request(prompt.messages, checked, **self.chat_keywords(prompt))
-            if isinstance(prompt, Chat)
-            else self.model.request(prompt, checked)
+            self._chat_request(prompt, checked) if isinstance(prompt, Chat) else self.model.request(prompt, checked)
             for prompt in job.prompts
         ]
         for request in requests:
             request.special = request.special or job.special
         return requests
+
+    def _chat_request(self, chat: Chat, options: SamplingOptions) -> Request:
+        budget = self.settings.reasoning_budget if chat.reasoning_budget is None else chat.reasoning_budget
+        return self.model.chat_request(chat.messages, options, reasoning_budget=budget, **self.chat_keywords(chat))
+
+
+def _size(prompt: object) -> int:
+    """Roughly, a prompt's characters and token ids."""
+    if isinstance(prompt, Chat):
+        return len(repr(prompt))
+    if isinstance(prompt, list):
+        return len(prompt) + sum(len(part) for part in prompt if isinstance(part, str))
+    return len(prompt) if isinstance(prompt, str) else 0
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

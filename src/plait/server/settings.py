@@ -5,9 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_NESTING = 64
+MAX_FIELDS = 256  # in an object of parameters
 MAX_ANSWERS = 128  # prompts times `n`, in one request
 MAX_LOGPROBS = 100  # alternatives for each token
 MAX_INPUTS = 2048  # texts to embed or rerank, in one request
+# A prompt with more characters than both of these allow is refused unread, as tokenizing it would take seconds.
+CHARACTERS_PER_TOKEN = 64
+CHARACTERS_ALWAYS_READ = 2**18
 BODY_SECONDS = 60  # for a body to arrive
 
 
@@ -23,5 +27,6 @@ class Settings:
     max_body: int = 8 << 20
     options: Mapping[str, Any] = field(default_factory=dict)  # defaults for sampling
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_budget: int | None = None
     pooling: Any = None
     log: Callable[[str], None] = lambda line: None

@@ -6,20 +6,45 @@ from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 from starlette.types import Receive, Scope, Send
 
 from plait.server.failures import Failure
-from plait.server.settings import MAX_NESTING
+from plait.server.settings import MAX_FIELDS, MAX_NESTING
 
 EVENT_STREAM = "text/event-stream"
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def _stop_at_first_error(schema: object) -> None:
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for name, part in schema.items() if name != "default"]
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_first_error(part)
 
 
 class Body(BaseModel):
     """A field that is not declared is refused by name, as it might have changed the answer."""
 
     model_config = ConfigDict(extra="forbid", strict=True, protected_namespaces=())
+
+    # Pydantic gathers every error, and a million bad items would cost it gigabytes. These two keep the errors few.
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, given: object) -> object:
+        if isinstance(given, dict) and len(given) > MAX_FIELDS:
+            raise ValueError(f"an object may have at most {MAX_FIELDS} fields")
+        return given
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
 
 
 B = TypeVar("B", bound=BaseModel)

@@ -23,12 +23,18 @@ class ChatRequest(CompletionRequest):
     top_logprobs: int = 0
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
+    thinking_budget_tokens: int = -1
     reasoning_format: Literal["auto", "deepseek"] = "auto"
 
     def chat(self) -> Chat:
         variables = effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
         return Chat(
-            self.messages, self.tools or None, self.tool_choice, self.parallel_tool_calls, template_kwargs=variables
+            self.messages,
+            self.tools or None,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            template_kwargs=variables,
+            reasoning_budget=None if self.thinking_budget_tokens == -1 else self.thinking_budget_tokens,
         )
 
 

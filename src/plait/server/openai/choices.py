@@ -126,6 +126,7 @@ def _totals(reply: Reply) -> Json:
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
     return {"usage": counts, "timings": timings(reply)}
 
