@@ -78,6 +78,17 @@ def test_template_options(command, llama, tmp_path):
     assert command("run", llama, "Hi", *flags).refused("False/calm")
 
 
+def test_reasoning_goes_to_stderr(command, llama, tmp_path):
+    template = "{{ messages[0].content }}<think>{# </think> #}"
+    (path := tmp_path / "t.jinja").write_text(template)
+    with plait.load(llama, chat_template=template) as thinker:
+        reply = thinker.chat([{"role": "user", "content": "Hi"}], reasoning_budget=3, temperature=0, max_tokens=24)
+    flags = ("--chat-template-file", path, "--reasoning-budget", 3, "--temp", 0, "-n", 24, "-q")
+    _, out, err = command("run", llama, "Hi", *flags)
+    assert reply.reasoning and reply.text
+    assert (out.strip(), err.strip()) == (reply.text.strip(), reply.reasoning)
+
+
 def test_rope_flags_reach_the_model(command, llama, model):
     status, out, _ = command("run", llama, "Hi", *GREEDY, "--rope-scaling", "linear", "--rope-scale", "8")
     assert status == 0

@@ -153,20 +153,16 @@ def test_a_default_that_cannot_be_used_is_named_and_can_be_overridden(model):
     assert len(model.generate("a", mirostat=0, max_tokens=2, **GREEDY).tokens) == 2
 
 
-def test_a_template_that_would_drop_the_messages_or_the_tools_is_refused(load):
+def test_a_template_that_would_drop_the_messages_is_refused(load):
     with pytest.raises(plait.TemplateError, match="not a name or a path"):
         load(chat_template="chatml").chat(HELLO)
-    model = load()
-    with pytest.raises(plait.TemplateError, match="no place for tools"):
-        model.chat(HELLO, tools=[{}])
-    assert model.chat(HELLO, tools=[], max_tokens=0).finish_reason == "length"
 
 
 def test_chat_uses_the_template_and_its_options(load):
-    model = load(chat_template="{{ messages[0].content }}{{ tools | length }}{{ ending }}")
+    model = load(chat_template="{{ messages[0].content }}{{ messages | length }}{{ ending }}")
     options = {"max_tokens": 6, "logprobs": 0, **GREEDY}
-    reply = model.chat(HELLO, tools=[{}, {}], chat_template_kwargs={"ending": "!"}, **options)
-    assert reply.choices == model.generate("Hello2!", **options).choices
+    reply = model.chat(HELLO, tools=[], chat_template_kwargs={"ending": "!"}, **options)
+    assert reply.choices == model.generate("Hello1!", **options).choices
 
 
 @pytest.mark.parametrize(

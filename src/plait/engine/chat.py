@@ -75,13 +75,14 @@ class ChatPrompt:
         except RecursionError:
             raise InputError("the tools' parameters are nested too deeply") from None
         except InputError as error:
-            raise InputError(f"tools: {str(error).removeprefix('grammar ')}") from None
+            raise InputError(f"the tools' {error}") from None
 
 
 class Prompter:
     """Makes prompts with one template."""
 
     def __init__(self, template: ChatTemplate) -> None:
+        template.check_reads()
         self._template = template
         self._layout = layout_of(template.source)
 
@@ -106,9 +107,10 @@ class Prompter:
         calls = None
         if declared or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             calls = self._dialect.calls
-            turns, declared = self._dialect.adapt(turns, declared)
+            # A model that is only taught about tools does better not to hear of those that it may not call.
+            shown = declared if choice.allowed or self._dialect.writes_tools else []
+            turns, declared = self._dialect.adapt(turns, shown)
         text, tokens = self._template.prompt(turns, declared or None, variables, continued)
-        self._template.check_reads(declared)
         schemas = {name: function["parameters"] for name, function in functions.items()}
         strict = frozenset(name for name, function in functions.items() if function.get("strict"))
         shape = Shape(self._layout, self._start(text, turns[-1], continued), calls, schemas)

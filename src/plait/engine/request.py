@@ -199,7 +199,7 @@ class Answer(Task):
 
     def _within_budget(self, logits: Logits) -> Logits:
         """Once the reasoning has used up its budget, logits that allow nothing but its closing mark."""
-        token = self._reader and self._reader.due
+        token = self._reader.due if self._reader else None
         if token is None or (self._grammar and not self._grammar.allows(token)):
             return logits
         forced = np.full_like(logits, -np.inf)

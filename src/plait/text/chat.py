@@ -72,13 +72,10 @@ class ChatTemplate:
             last[key] += end
         return self._prompt(inputs, end)
 
-    def check_reads(self, tools: Sequence[Message] | None) -> None:
-        """Refuse a template that would leave the conversation, or its tools, out of the prompt."""
-        source = self._sources[self._name(tools)]
-        if "messages" not in source:
+    def check_reads(self) -> None:
+        """Refuse a template that would leave the conversation out of the prompt."""
+        if "messages" not in self.source:
             raise TemplateError("the chat template never reads `messages`; give its Jinja text, not a name or a path")
-        if tools and "tools" not in source:
-            raise TemplateError("the chat template has no place for tools, so the model would not see them")
 
     def _prompt(self, inputs: Mapping[str, Any], end: str | None = None) -> tuple[str, list[int]]:
         def render(variables: Mapping[str, Any]) -> str:

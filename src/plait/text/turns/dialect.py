@@ -17,7 +17,7 @@ _INSTRUCTIONS = """You can call these tools:
 </tools>
 To call one, write its name and arguments as JSON, exactly like this:
 {example}
-If no tool is needed, just answer."""
+Call a tool only when the user asks for what it does. Otherwise, and once you have its result, answer in words."""
 _EXAMPLE = {"name": "tool_name", "arguments": {"parameter": "value"}}
 
 

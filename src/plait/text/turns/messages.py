@@ -1,5 +1,6 @@
 """Messages and tools in OpenAI's shape, checked and brought to the one shape that chat templates share."""
 
+import json
 import re
 from collections.abc import Mapping
 from reprlib import repr as short
@@ -69,7 +70,7 @@ def declarations(tools: object) -> list[Json]:
             raise InputError(f"two tools are named {name}")
         function.setdefault("description", "")
         schema = function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
-        if not _describes_object(schema):
+        if _as_object(function) is None or not _describes_object(schema):
             raise InputError(f"the parameters of the tool {name} must be the JSON Schema of an object")
         functions[name] = function
     return [{"type": "function", "function": function} for function in functions.values()]
@@ -91,6 +92,15 @@ def chosen(choice: object, names: list[str], *, parallel: bool) -> Choice:
     if name not in names:
         raise InputError(f"tool_choice names {short(name)}, which is not one of the tools")
     return Choice([name], required=True, parallel=False)
+
+
+def _as_object(given: object) -> Json | None:
+    """A JSON object or its text as a dict; None for anything else, such as a dict that holds NaN."""
+    try:
+        value = loads(given if isinstance(given, str) else json.dumps(given))
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _describes_object(schema: object) -> bool:
@@ -130,11 +140,7 @@ def _call(call: Any, number: int, index: int) -> Json:
     name, arguments = function.get("name"), function.get("arguments") or {}
     if not isinstance(name, str):
         raise InputError(f"tool call {index} of message {number} needs a name")
-    try:
-        arguments = loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
+    if (arguments := _as_object(arguments)) is None:
         raise InputError(f"the arguments of tool call {index} of message {number} must be a JSON object")
     own = str(call.get("id") or f"call_{number}_{index}")
     return {"id": own, "type": "function", "function": {"name": name, "arguments": arguments}}

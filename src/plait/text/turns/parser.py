@@ -138,8 +138,8 @@ class ReplyParser:
         return (yield from self._object(calls.quote)) if (yield from self._cursor.sees("{")) else None
 
     def _tagged(self, tags: Tags, schema: Schema) -> Reading[object]:
-        cursor, arguments = self._cursor, {}
-        close = tags.padding + tags.close
+        cursor, close = self._cursor, tags.padding + tags.close
+        arguments: dict[str, object] = {}
         while True:
             pair = yield from cursor.match("\n" + tags.open)
             is_string = pair is not None and tags.open_json is not None
