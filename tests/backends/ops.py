@@ -26,7 +26,11 @@ def random_weights(layout, rows, width, rng, fill=None):
         if fill is not None:
             raw[:] = fill
         for offset in {layout.d, layout.m} - {None}:
-            raw[..., offset : offset + 2] = rng.normal(0, 0.01, (*raw.shape[:2], 1)).astype(np.float16).view(np.uint8)
+            if layout.exponent:
+                raw[..., offset] = rng.integers(118, 124, raw.shape[:2])
+            else:
+                halves = rng.normal(0, 0.01, (*raw.shape[:2], 1)).astype(np.float16)
+                raw[..., offset : offset + 2] = halves.view(np.uint8)
         raw = raw.reshape(rows, -1)
     return tensor_of(layout, raw, width), gguf.quants.dequantize(raw, kind)
 

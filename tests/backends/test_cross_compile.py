@@ -6,13 +6,13 @@ from plait.backends.cpu.isa import ISAS
 from plait.backends.cpu.jit import optimise, target_machine
 from plait.backends.cpu.kernel import trace
 from plait.backends.cpu.kernels import attention, matmul, step
-from plait.quant.layouts import F16, Q5_1, Q6_K, Q8_0
+from plait.quant.layouts import F16, MXFP4, Q6_K, Q8_0
 
 DOTS = {"avx512-vnni": "vpdpbusd\t%zmm", "avx-vnni": "vpdpbusd\t%ymm", "avx2": "vpmaddwd", "neon": "sdot"}
 KERNELS = [
-    *((matmul.multiply, {"layout": layout}) for layout in (Q8_0, Q5_1, Q6_K)),
+    *((matmul.multiply, {"layout": layout}) for layout in (Q8_0, MXFP4, Q6_K)),
     (matmul.prepare, {"layout": Q6_K, "width": 256}),
-    (attention.attend, {"heads": attention.Heads(2, 3, 64, 64, F16)}),
+    (attention.attend, {"heads": attention.Heads(2, 3, 64, 64, F16), "soft_cap": 30.0}),
     (step.follow, {}),
 ]
 

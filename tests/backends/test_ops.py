@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from plait.graph import ops
+from plait.graph import columns, ops
 from plait.graph.graph import Graph
 from plait.graph.state import PAGE, Paged
 from plait.quant.layouts import F16, Q8_0
@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
+    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "tanh": np.tanh,
 }
@@ -57,12 +58,23 @@ def test_rope_on_four_axes_and_far_positions(cpu, adjacent):
     )
 
 
-def attention_graph(state, group):
+def test_columns(cpu):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((5, 3, 41), np.float32), rng.standard_normal(37, np.float32)
+    source = rows_in(123)
+    scaled = columns.Affine(columns.Columns(source, 4, 37, runs=3), Tensor.of("w", weight), Tensor.of("b", np.ones(1)))
+    gated = columns.Gate(columns.Clamp(scaled, -math.inf, 1.5), columns.Columns(source, 0, 1, runs=3))
+    found = runner(cpu, columns.Join(gated, source, runs=3))(x.reshape(5, -1))
+    wanted = np.concatenate([np.minimum(x[..., 4:] * weight + 1, 1.5) * x[..., :1], x], axis=-1)
+    np.testing.assert_array_equal(found, wanted.reshape(5, -1))
+
+
+def attention_graph(state, group, *extras):
     """The input's columns are the queries, then the keys, then the values."""
     widths = [state.heads * width for width in (group * state.key_width, state.key_width, state.value_width)]
     x, picks = rows_in(sum(widths)), np.split(np.eye(sum(widths)), np.cumsum(widths)[:2])
     queries, keys, values = (ops.Linear(x, Tensor.of("pick", pick)) for pick in picks)
-    return Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), 0.3)}), widths
+    return Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), 0.3, *extras)}), widths
 
 
 def stored(x, kv_type):
@@ -76,7 +88,8 @@ def stored(x, kv_type):
 )
 def test_attention_over_scattered_pages(cpu, state, group, kv_type, causal):
     rng, rows = np.random.default_rng(0), 560
-    graph, widths = attention_graph(state, group)
+    cap, sinks = (2.0, rng.normal(3, 2, state.heads * group).astype(np.float32)) if state.window else (0.0, None)
+    graph, widths = attention_graph(state, group, cap, Tensor.of("sinks", sinks) if cap else None)
     x, pages = rng.standard_normal((rows, sum(widths)), np.float32), rng.permutation(20)[:18].tolist()
     storage = cpu.storage([state], 20, kv_type)
     plan = storage.plan(graph)
@@ -90,9 +103,10 @@ def test_attention_over_scattered_pages(cpu, state, group, kv_type, causal):
     kind = gguf.GGMLQuantizationType(kv_type.ggml_type)
     keys, values = (gguf.quants.dequantize(part, kind).reshape(rows, state.heads, -1).repeat(group, 1) for part in kept)
     scores = 0.3 * queries.reshape(keys.shape).astype(np.float64).swapaxes(0, 1) @ keys.transpose(1, 2, 0)
+    scores, sunk = (cap * np.tanh(scores / cap), np.exp(sinks)[:, None, None]) if cap else (scores, 0)
     behind = np.arange(rows)[:, None] - np.arange(rows)
     weights = np.exp(scores) * ((behind >= 0) | (not causal)) * (abs(behind) < (state.window or rows))
-    wanted = (weights / weights.sum(-1, keepdims=True)) @ values.swapaxes(0, 1)
+    wanted = (weights / (weights.sum(-1, keepdims=True) + sunk)) @ values.swapaxes(0, 1)
     np.testing.assert_allclose(found, wanted.swapaxes(0, 1).reshape(rows, -1), atol=1e-5)
 
     if causal:

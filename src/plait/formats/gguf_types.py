@@ -32,7 +32,6 @@ _NAMED_ONLY = (
     Layout("IQ1_M", 29, 256, 56),
     Layout("TQ1_0", 34, 256, 54),
     Layout("TQ2_0", 35, 256, 66),
-    Layout("MXFP4", 39, 32, 17),
     Layout("NVFP4", 40, 64, 36),
     Layout("Q1_0", 41, 128, 18),
 )

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from plait.graph.ops import Node, Remember
+from plait.graph.experts import ExpertLinear
+from plait.graph.ops import Linear, Lookup, Node, Remember
 
 
 class Graph:
@@ -19,3 +20,6 @@ class Graph:
                 done[stack.pop()] = None
         self.nodes = tuple(done)
         self.states = tuple(dict.fromkeys(node.state for node in done if isinstance(node, Remember)))
+        # The tensors that a backend packs for its products.
+        weighted = (node for node in done if isinstance(node, Lookup | Linear | ExpertLinear))
+        self.matrices = tuple(dict.fromkeys(n.table if isinstance(n, Lookup) else n.weight for n in weighted))

@@ -13,14 +13,14 @@ from plait.graph.state import Paged
 from plait.quant.tensor import Tensor
 
 
-def _require(holds: bool, problem: str) -> None:
+def require(holds: bool, problem: str) -> None:
     if not holds:
         raise FileError(f"the model's tensors and settings disagree: {problem}")
 
 
-def _require_shape(tensor: Tensor | None, *shape: int) -> None:
+def require_shape(tensor: Tensor | None, *shape: int) -> None:
     if tensor is not None:
-        _require(tensor.shape == shape, f"{tensor.name} is {list(tensor.shape)}, not {list(shape)}")
+        require(tensor.shape == shape, f"{tensor.name} is {list(tensor.shape)}, not {list(shape)}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,8 +29,8 @@ class Node:
 
     def __post_init__(self) -> None:
         # Asking now, while the inputs' answers are cached, keeps a deep model from recursing through every layer.
-        _require(self.width > 0, f"{type(self).__name__} has no columns")
-        _require(len({node.cropped for node in self.inputs}) <= 1, "an op mixes cropped and uncropped rows")
+        require(self.width > 0, f"{type(self).__name__} has no columns")
+        require(len({node.cropped for node in self.inputs}) <= 1, "an op mixes cropped and uncropped rows")
         _ = self.cropped
         self.check()
 
@@ -71,7 +71,7 @@ class Lookup(Node):
     scale: float = 1.0
 
     def check(self) -> None:
-        _require_shape(self.table, self.table.rows, self.width)
+        require_shape(self.table, self.table.rows, self.width)
 
     @cached_property
     def width(self) -> int:
@@ -87,8 +87,8 @@ class Linear(Node):
     bias: Tensor | None = None
 
     def check(self) -> None:
-        _require_shape(self.weight, self.width, self.x.width)
-        _require_shape(self.bias, self.width)
+        require_shape(self.weight, self.width, self.x.width)
+        require_shape(self.bias, self.width)
 
     @cached_property
     def width(self) -> int:
@@ -107,12 +107,12 @@ class Norm(Node):
 
     def check(self) -> None:
         group = self.weight.width
-        _require(group > 0 and self.width % group == 0, f"{self.weight.name} does not divide {self.width} columns")
-        _require_shape(self.weight, group)
-        _require_shape(self.bias, group)
+        require(group > 0 and self.width % group == 0, f"{self.weight.name} does not divide {self.width} columns")
+        require_shape(self.weight, group)
+        require_shape(self.bias, group)
 
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu_squared", "sigmoid", "tanh"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,7 +140,7 @@ class Combine(Node):
     y: Node
 
     def check(self) -> None:
-        _require(self.x.width == self.y.width, f"cannot {self.kind} widths {self.x.width} and {self.y.width}")
+        require(self.x.width == self.y.width, f"cannot {self.kind} widths {self.x.width} and {self.y.width}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,7 +156,7 @@ class Angles(Node):
 
     def check(self) -> None:
         valid = len(self.axes) == len(self.frequencies) and all(0 <= axis < 4 for axis in self.axes)
-        _require(valid, "each RoPE frequency needs one of the four position axes")
+        require(valid, "each RoPE frequency needs one of the four position axes")
 
     @cached_property
     def width(self) -> int:
@@ -177,7 +177,7 @@ class Rotate(Node):
 
     def check(self) -> None:
         fits = self.angles.width <= self.head_width and self.width % self.head_width == 0
-        _require(fits, f"cannot rotate {self.angles.width} of each {self.head_width} of {self.width} columns")
+        require(fits, f"cannot rotate {self.angles.width} of each {self.head_width} of {self.width} columns")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,8 +191,8 @@ class Remember(Node):
     def check(self) -> None:
         found, state = (self.keys.width, self.values.width), self.state
         wanted = (state.heads * state.key_width, state.heads * state.value_width)
-        _require(found == wanted, f"keys and values are {found} wide, not {wanted}")
-        _require(not self.cropped, "cropped rows cannot be remembered")
+        require(found == wanted, f"keys and values are {found} wide, not {wanted}")
+        require(not self.cropped, "cropped rows cannot be remembered")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -200,16 +200,20 @@ class Attend(Node):
     """softmax(scale * queries @ keys.T) @ values, over the remembered rows of each row's sequence.
 
     Row i of a sequence sees the rows j < `Step.ends`, and with a window only those with |i - j| < window.
-    Consecutive query heads share a key head.
+    Consecutive query heads share a key head. With `soft_cap`, a score s becomes soft_cap * tanh(s / soft_cap).
+    `sinks` has one more score for each query head, which takes its share of the softmax and has no value.
     """
 
     queries: Node
     memory: Remember
     scale: float
+    soft_cap: float = 0.0
+    sinks: Tensor | None = None
 
     def check(self) -> None:
+        require_shape(self.sinks, self.heads)
         wanted = self.memory.keys.width
-        _require(self.queries.width % wanted == 0, f"{self.queries.width} query columns for {wanted} key columns")
+        require(self.queries.width % wanted == 0, f"{self.queries.width} query columns for {wanted} key columns")
 
     @property
     def heads(self) -> int:
@@ -227,7 +231,7 @@ class Crop(Node):
     x: Node
 
     def check(self) -> None:
-        _require(not self.x.cropped, "rows are cropped twice")
+        require(not self.x.cropped, "rows are cropped twice")
 
     @cached_property
     def cropped(self) -> bool:
@@ -242,7 +246,7 @@ class Largest(Node):
     count: int
 
     def check(self) -> None:
-        _require(self.count <= self.x.width <= 2**24, f"cannot number the {self.count} largest of {self.x.width}")
+        require(self.count <= self.x.width <= 2**24, f"cannot number the {self.count} largest of {self.x.width}")
 
     @cached_property
     def width(self) -> int:

@@ -5,6 +5,7 @@ A quantized block holds `block` weights in groups of `group`. Weight i of group 
     d * scales[g] * (code[i] - zero) + min_sign * m * mins[g]
 
 where `d` and `m` are the block's two float16 numbers, and `scales` and `mins` are 1 if the type has none.
+A type with a `codebook` stores indices into it in place of codes. With `exponent`, `d` is 2**(e - 128) for a byte e.
 """
 
 from dataclasses import dataclass
@@ -70,6 +71,8 @@ class Blocks(Layout):
     m: int | None = None
     mins: tuple[Field, ...] = ()
     min_sign: int = 1
+    codebook: tuple[int, ...] = ()
+    exponent: bool = False
 
     @property
     def code_bits(self) -> int:
@@ -110,7 +113,10 @@ Q6_K = Blocks(
     scales=tuple((Bits(192 + i, 0, 8),) for i in range(16)),
     signed_scales=True,
 )
+# The codebook is twice the values of a 4-bit float, plus the zero.
+_FLOAT4 = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
+MXFP4 = Blocks("MXFP4", 39, 32, 17, d=0, planes=(Plane(1, 4, 16),), zero=12, codebook=_FLOAT4, exponent=True)
 
 FLOATS = (F32, F16, BF16)
 # The types that run.
-LAYOUTS = (*FLOATS, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)
+LAYOUTS = (*FLOATS, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4)

@@ -12,7 +12,8 @@ from plait.backends.cpu.isa import choose
 from plait.backends.cpu.jit import Jit
 from plait.backends.cpu.kernels.attention import SEGMENT
 from plait.backends.cpu.kernels.matmul import BAND
-from plait.backends.cpu.lower import Lowering, matrices
+from plait.backends.cpu.lower import lower
+from plait.backends.cpu.lower.calls import Calls
 from plait.backends.cpu.pages import Pages
 from plait.backends.cpu.program import Program, Register
 from plait.backends.cpu.threads import Team
@@ -45,7 +46,7 @@ class CpuBackend:
 
     def load(self, graph: Graph, progress: Progress | None = None) -> None:
         with self.turn:
-            self.weights.load(matrices(graph), progress)
+            self.weights.load(graph.matrices, progress)
 
     def free_bytes(self) -> int:
         return system.free_memory()
@@ -66,7 +67,9 @@ class CpuStorage:
 
     def plan(self, graph: Graph) -> "CpuPlan":
         self._backend.load(graph)
-        return CpuPlan(self._backend, graph, Lowering(graph, self._backend.jit, self._backend.weights, self._pages))
+        calls = Calls(self._backend.jit, self._backend.weights, self._pages)
+        lower(graph, calls)
+        return CpuPlan(self._backend, graph, calls)
 
     def copy(self, source: int, target: int) -> None:
         for pages in self._pages.values():
@@ -80,11 +83,11 @@ class CpuStorage:
 
 
 class CpuPlan:
-    def __init__(self, backend: CpuBackend, graph: Graph, lowering: Lowering) -> None:
+    def __init__(self, backend: CpuBackend, graph: Graph, calls: Calls) -> None:
         self._backend = backend
-        self._outputs = {name: (node, lowering.buffers[node]) for name, node in graph.outputs.items()}
+        self._outputs = {name: (node, calls.buffers[node]) for name, node in graph.outputs.items()}
         self._results = dict(self._outputs.values())
-        self.program = Program(lowering.calls, self._results.values(), backend.threads)
+        self.program = Program(calls.made, self._results.values(), backend.threads)
 
     def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
         rows, outputs = len(step.tokens), len(step.outputs)
@@ -92,7 +95,7 @@ class CpuPlan:
         splits = -(-max(step.ends.tolist()) // SEGMENT) if rows <= _SPLIT_ROWS else 1
         arrays = (step.tokens, step.embeddings, step.positions, step.tags, step.indices, step.ends, runs, step.pages)
         addresses = [array.ctypes.data for array in (*arrays, step.outputs)]
-        counts = [rows, outputs, -(-rows // BAND), -(-outputs // BAND), splits, rows * splits]
+        counts = [1, rows, outputs, -(-rows // BAND), -(-outputs // BAND), splits, rows * splits]
         results = {
             node: np.empty((outputs if node.cropped else rows, buffer.size // 4), np.float32)
             for node, buffer in self._results.items()

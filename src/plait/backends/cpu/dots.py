@@ -1,6 +1,13 @@
 """Exact integer dot products, one class for each kind of instruction."""
 
+from types import MappingProxyType
+
 from plait.backends.cpu.simd import Type, Value, call, i8, i16, i32, u8
+
+# The byte shuffle for registers of so many 32-bit lanes.
+_SHUFFLES = MappingProxyType(
+    {4: "llvm.aarch64.neon.tbl1.v16i8", 8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
+)
 
 
 class Dot:
@@ -12,6 +19,7 @@ class Dot:
 
     # Whether codes may be signed bytes, and whether they may use all eight bits.
     takes_signed = takes_bytes = True
+    shuffles = False
 
     def __init__(self, lanes: int, largest: int, start: Value | None = None) -> None:
         self.lanes, self.largest = lanes, largest
@@ -33,6 +41,17 @@ class Dot:
         assert self.sum is not None
         return self.sum
 
+    def look_up(self, table: tuple[int, ...], indices: Value) -> Value:
+        """Each byte's entry in a table of 16."""
+        entries = [Value.constant(indices.builder, [entry], u8) for entry in table]
+        if self.shuffles and indices.lanes >= 4 * self.lanes:
+            tables = Value.constant(indices.builder, table * (indices.lanes // 16), u8)
+            return self.native(_SHUFFLES[self.lanes], u8, tables, indices)
+        for bit in (1, 2, 4, 8):
+            pairs = zip(entries[::2], entries[1::2], strict=True)
+            entries = [(indices & bit).equals(0).select(clear, set_) for clear, set_ in pairs]
+        return entries[0]
+
     def accumulate(self, terms: Value) -> None:
         self.sum = terms if self.sum is None else self.sum + terms
 
@@ -45,6 +64,7 @@ class Dot:
 
 
 class VnniDot(Dot):
+    shuffles = True
     takes_signed = False
 
     def instruction(self) -> str:
@@ -70,6 +90,7 @@ class Avx2Dot(Dot):
     """
 
     takes_signed = takes_bytes = False
+    shuffles = True
 
     def __init__(self, lanes: int, largest: int, start: Value | None = None) -> None:
         super().__init__(lanes, largest)

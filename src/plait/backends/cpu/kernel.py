@@ -33,6 +33,8 @@ Bytes = Annotated[Pointer, lambda k, slot: Pointer.at(slot[0], u8)]
 Ints = Annotated[Pointer, lambda k, slot: Pointer.at(slot[0], i32)]
 Words = Annotated[Pointer, lambda k, slot: Pointer.at(slot[0], i64)]
 Floats = Annotated[Pointer, lambda k, slot: Pointer.at(slot[0], f32)]
+# A `Counter`'s register itself, for the kernel to write.
+Tally = Annotated[Pointer, lambda k, slot: slot]
 # This item's, or this thread's, part of a buffer. Three registers give its address and the two strides.
 Row = Annotated[Pointer, _row]
 

@@ -25,6 +25,7 @@ class Register(IntEnum):
     RUNS = auto()
     PAGES = auto()
     KEPT = auto()
+    ONE = auto()
     ROWS = auto()
     OUTPUTS = auto()
     ROW_BANDS = auto()
@@ -45,7 +46,11 @@ class Buffer:
     by_row: bool = True
 
 
-Argument = Buffer | Register | int | float | np.ndarray[Any, Any]
+class Counter:
+    """A register in which one kernel counts the work of later stages. It is written once in a step."""
+
+
+Argument = Buffer | Counter | Register | int | float | np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +64,7 @@ class Call:
     kernel: Native
     arguments: Sequence[Argument]
     result: Buffer | None
-    count: Register
+    count: Register | Counter
     spread: int | None = None
     gathers: bool = False
     after: "Call | None" = None
@@ -76,7 +81,7 @@ def stages_of(calls: Iterable[Call]) -> list[list[Call]]:
     levels, where a stage's calls are independent and their items are pooled.
     """
     levels: dict[Buffer | Call | None, int] = {}
-    stages: dict[tuple[int, Register], list[Call]] = defaultdict(list)
+    stages: dict[tuple[int, Register | Counter], list[Call]] = defaultdict(list)
     for call in calls:
         ready = max(levels.get(source, 0) for source in (call.after, *call.buffers))
         level = ready + (call.spread is not None or call.gathers)
@@ -85,7 +90,7 @@ def stages_of(calls: Iterable[Call]) -> list[list[Call]]:
         if call.result:
             levels[call.result] = level
         stages[level, call.count].append(call)
-    return [stages[key] for key in sorted(stages)]
+    return [stages[key] for key in sorted(stages, key=lambda key: key[0])]
 
 
 class Program:
@@ -96,6 +101,7 @@ class Program:
         self._threads = threads
         self._values = [0] * len(Register)
         self._slots = {buffer: self._add(0, buffer.size, 0) for buffer in external}
+        self._counters: dict[Counter, int] = {}
         self._shared: dict[int, Buffer] = {}
         self._memory: dict[int, np.ndarray[Any, Any]] = {}
         self._assign_buffers()
@@ -151,13 +157,15 @@ class Program:
         for call in stage:
             first, items = (0, 1) if call.spread is None else (items, items + call.spread)
             words += [4 + len(call.arguments), call.kernel.address, first, items, *map(self._register, call.arguments)]
-        return [4 + len(words), stage[0].count, items, len(stage), *words]
+        return [4 + len(words), self._register(stage[0].count), items, len(stage), *words]
 
     def _register(self, argument: Argument) -> int:
         if isinstance(argument, Register):
             return argument
         if isinstance(argument, Buffer):
             return self._slots[argument]
+        if isinstance(argument, Counter):
+            return self._counters.setdefault(argument, self._add(0))
         if isinstance(argument, float):
             return self._add(*struct.unpack("q", struct.pack("d", argument)))
         return self._add(argument if isinstance(argument, int) else argument.ctypes.data)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,7 @@ _TURN_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Packed:
-    """A matrix in panels, padded with zeros to whole panels and blocks."""
+    """A matrix in panels, or a stack of them, each padded with zeros to whole panels and blocks."""
 
     data: NDArray[np.uint8]  # [panels, panel bytes]
     blocks: int
@@ -76,13 +77,17 @@ class Weights:
             raise FileError(f"tensor {tensor.name} has {tensor.width} columns: not whole {tensor.layout} blocks")
         form, panel = format_of(tensor.layout, self._jit.isa), self._jit.isa.panel
         blocks = -(-tensor.width // form.block)
-        return -(-tensor.rows // panel), panel * blocks * form.block_bytes, blocks
+        return tensor.rows // _height(tensor) * -(-_height(tensor) // panel), panel * blocks * form.block_bytes, blocks
 
     def _pack(self, turn: list[tuple[Tensor, Packed, int, int]]) -> int:
         panel, done = self._jit.isa.panel, 0
         for tensor, matrix, first, last in turn:
             target = matrix.data[first:last]
-            rows = tensor.read(first * panel, min(last * panel, tensor.rows))
+            height = _height(tensor)
+            number, start = divmod(first, -(-height // panel))
+            rows = tensor.read(
+                number * height + start * panel, number * height + min((start + len(target)) * panel, height)
+            )
             shape = (len(target) * panel, target.shape[1] // panel)
             if rows.shape != shape:
                 rows = np.pad(rows, [(0, wanted - found) for wanted, found in zip(shape, rows.shape, strict=True)])
@@ -92,14 +97,21 @@ class Weights:
         return done
 
 
+def _height(tensor: Tensor) -> int:
+    """The rows of one matrix in a stack."""
+    return tensor.shape[-2]
+
+
 def _turns(packed: dict[Tensor, Packed]) -> Iterator[list[tuple[Tensor, Packed, int, int]]]:
-    """Ranges of panels, gathered into turns."""
+    """Ranges of panels, each within one matrix, gathered into turns."""
     turn, size = [], 0
     for tensor, matrix in packed.items():
-        panels = max(1, _PIECE_BYTES // matrix.data.shape[1])
-        for first in range(0, matrix.panels, panels):
-            turn.append((tensor, matrix, first, first + panels))
-            size += matrix.data[first : first + panels].nbytes
+        each, panel_bytes = matrix.panels * _height(tensor) // tensor.rows, matrix.data.shape[1]
+        piece = max(1, _PIECE_BYTES // panel_bytes)
+        for start, offset in product(range(0, matrix.panels, each), range(0, each, piece)):
+            count = min(piece, each - offset)
+            turn.append((tensor, matrix, start + offset, start + offset + count))
+            size += count * panel_bytes
             if size >= _TURN_BYTES:
                 yield turn
                 turn, size = [], 0

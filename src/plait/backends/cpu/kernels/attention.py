@@ -115,6 +115,7 @@ def attend(
     scratch: Row,
     *,
     heads: Heads,
+    soft_cap: float,
 ) -> None:
     """The item is (key head, split, row), and the first row of each tile does the tile's work.
 
@@ -155,20 +156,22 @@ def attend(
                     segment.score(size, low, high)
                     for i in k.range(size):
                         own_low, own_high = visible(row + (query + i) // group)
+                        if soft_cap:
+                            segment.cap(i, low, high, soft_cap)
                         segment.soften(i, low, high, own_low - origin, own_high - origin)
                     segment.weigh(size, low, high)
                     for i in k.range(size):
                         _merge(k, result(query + i), segment.partial(i), heads)
 
 
-def conclude(k: Kernel, partials: Floats, splits: Int, scratch: Row, out: Row, *, heads: Heads) -> None:
-    """Merge a row's partials and divide by the sum of weights."""
+def conclude(k: Kernel, partials: Floats, splits: Int, sinks: Floats, scratch: Row, out: Row, *, heads: Heads) -> None:
+    """Merge a row's partials and divide by the sum of weights. A head without a sink has one of minus infinity."""
     count, width = heads.count * heads.group, heads.value_width
     for head in k.range(count):
         _clear(k, scratch, heads)
         for split in k.range(splits):
             _merge(k, scratch, partials + ((k.item * splits + split) * count + head) * heads.partial, heads)
-        factor = 1 / scratch[width + 1]
+        factor = 1 / (scratch[width + 1] + numerics.exp(k, (sinks[head] - scratch[width]).min(80)))
         for column, lanes in k.chunks(width):
             out[head * width + column] = scratch.load(column, lanes) * factor
 
@@ -246,6 +249,10 @@ class _Segment:
                 values.prefetch(column * (heads.value_page // heads.key_width))
                 tile.add([self.query(i)[column] for i in range(size)], line)
             tile.store([self.scores(i) + start for i in range(size)])
+
+    def cap(self, i: Value, low: Value, high: Value, limit: float) -> None:
+        for start in self.k.range(low // 16 * 16, high, 16):
+            self.scores(i)[start] = numerics.tanh(self.k, self.scores(i).load(start, 16) * (1 / limit)) * limit
 
     def soften(self, i: Value, low: Value, high: Value, own_low: Value, own_high: Value) -> None:
         """Turn a query's scores into weights. Rows that it cannot see get exactly 0, so they change no sum."""

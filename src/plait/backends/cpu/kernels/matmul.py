@@ -1,14 +1,14 @@
 """Products of weight panels and rows, and the other kernels that read or write panels.
 
-A packed matrix is [panels, blocks, panel * block bytes]. Prepared activations are [chunks, rows, chunk bytes],
-where a chunk is CHUNK columns, so that one unpacked chunk of a panel meets all the rows as a single stream.
+A packed matrix is [panels, blocks, panel * block bytes]. Prepared activations are cut into bands of rows, and a band is
+[chunks, rows, chunk bytes], where a chunk is CHUNK columns: one unpacked chunk of a panel meets them as one stream.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row
 from plait.backends.cpu.kernels.panels import Format, format_of
-from plait.backends.cpu.simd import Pointer, Value, Variable, f32, i64, u32
+from plait.backends.cpu.simd import Index, Pointer, Value, Variable, f32, i64, u32
 from plait.quant.layouts import Layout
 
 CHUNK = 256
@@ -60,15 +60,25 @@ def lookup(
                     target += weights.lanes
 
 
-def prepare(k: Kernel, x: Row, out: Bytes, rows: Int, *, layout: Layout, width: int) -> None:
-    """Put a row in the form that `multiply` reads, padded with zeros to a multiple of 32 columns."""
-    form = format_of(layout, k.isa)
+def prepared_bytes(form: Format, width: int) -> int:
+    return -(-width // CHUNK) * (CHUNK // 32) * form.activation_bytes
+
+
+def prepare_row(k: Kernel, form: Format, x: Pointer, target: Pointer, chunk_stride: Index, width: int) -> None:
+    """Put a row in the form that `multiply_band` reads, padded with zeros to a multiple of 32 columns."""
     for column, lanes in k.chunks(width, 32):
-        values = x.load(column, 32)
+        values = x.load(column, lanes)
         if lanes < 32:
-            values = (k.lane_numbers(32) < lanes).select(values, 0)
-        place = (rows * (column // CHUNK) + k.item) * (CHUNK // 32) + column % CHUNK // 32
-        form.prepare(values, out + place * form.activation_bytes)
+            spread = values.broadcast(32) if lanes == 1 else values.shuffle(i % lanes for i in range(32))
+            values = (k.lane_numbers(32) < lanes).select(spread, 0)
+        form.prepare(values, target + column // CHUNK * chunk_stride + column % CHUNK // 32 * form.activation_bytes)
+
+
+def prepare(k: Kernel, x: Row, out: Bytes, rows: Int, *, layout: Layout, width: int) -> None:
+    form, first = format_of(layout, k.isa), k.item - k.item % BAND
+    chunk_bytes = prepared_bytes(form, 1)
+    target = out + first * prepared_bytes(form, width) + (k.item - first) * chunk_bytes
+    prepare_row(k, form, x, target, (rows - first).min(BAND) * chunk_bytes, width)
 
 
 def multiply(
@@ -77,6 +87,7 @@ def multiply(
     panels: Int,
     blocks: Int,
     x: Bytes,
+    row_bytes: Int,
     rows: Int,
     out: Floats,
     stride: Int,
@@ -85,28 +96,46 @@ def multiply(
     layout: Layout,
 ) -> None:
     """One panel times one band of rows."""
-    form, panel = format_of(layout, k.isa), k.isa.panel
-    band, index = k.item // panels, k.item % panels
+    first, index = k.item // panels * BAND, k.item % panels
+    band, count = x + first * row_bytes, (rows - first).min(BAND)
+
+    def target(row: Index) -> Pointer:
+        return out + (first + row) * stride + index * k.isa.panel
+
+    multiply_band(k, format_of(layout, k.isa), weights, index, blocks, band, count, scratch, target)
+
+
+def multiply_band(
+    k: Kernel,
+    form: Format,
+    weights: Pointer,
+    index: Value,
+    blocks: Value,
+    band: Pointer,
+    count: Value,
+    scratch: Pointer,
+    target: Callable[[Index], Pointer],
+) -> None:
+    """Panel `index` times a band's `count` rows. `target` says where a row's results go."""
+    panel = k.isa.panel
     source = weights + index * blocks * (panel * form.block_bytes)
-    target = out + band * BAND * stride + index * panel
-    with k.when(rows.equals(1)):
-        target[0] = _one_row(k, form, source, blocks, x)
-    with k.when(rows > 1):
-        count = (rows - band * BAND).min(BAND)
+    with k.when(count.equals(1)):
+        target(0)[0] = _one_row(k, form, source, blocks, band)
+    with k.when(count > 1):
         totals = scratch + CHUNK * panel
         for row in k.range(count):
             totals[row * panel] = k.constant(0, f32, panel)
-        chunk_blocks, chunk_bytes = CHUNK // form.block, CHUNK // 32 * form.activation_bytes
+        chunk_blocks, chunk_bytes = CHUNK // form.block, prepared_bytes(form, 1)
         for first in k.range(0, blocks, chunk_blocks):
             held = (blocks - first).min(chunk_blocks)
             chunk = source + first * (panel * form.block_bytes)
             _unpack_chunk(k, form, chunk, held, scratch.view(u32))
-            activations = x + (first // chunk_blocks * rows + band * BAND) * chunk_bytes
+            activations = band + first // chunk_blocks * count * chunk_bytes
             for row, size in k.tiles(count, form.rows):
                 pointers = [activations + (row + i) * chunk_bytes for i in range(size)]
                 _tile(k, form, chunk, scratch.view(u32), held * (form.block // 32), pointers, totals + row * panel)
         for row in k.range(count):
-            target[row * stride] = totals.load(row * panel, panel)
+            target(row)[0] = totals.load(row * panel, panel)
 
 
 def _ask_for(place: Pointer, size: int) -> None:

@@ -32,6 +32,10 @@ def sigmoid(k: Kernel, x: Value) -> Value:
     return 1 / (1 + exp(k, (-x).min(80)))
 
 
+def tanh(k: Kernel, x: Value) -> Value:
+    return 2 * sigmoid(k, 2 * x) - 1
+
+
 def normal_cdf(k: Kernel, x: Value) -> Value:
     """By formula 7.1.26 of Abramowitz and Stegun, to within 1e-7."""
     t = 1 / k.fma(abs(x), 0.3275911 / math.sqrt(2), 1)
@@ -69,6 +73,12 @@ def to_half(k: Kernel, x: Value) -> Value:
     subnormal = (abs(x) + 0.5).view(u32) & 0x7FF
     magnitude = (bits > 0x7F800000).select(k.constant(0x7E00, u32), (bits < 113 << 23).select(subnormal, normal))
     return (magnitude | ((x.view(u32) >> 16) & 0x8000)).to(u16)
+
+
+def from_exponent(byte: Value) -> Value:
+    """2**(byte - 128). The two smallest are subnormal."""
+    wide = byte.to(u32)
+    return (wide < 2).select((wide + 1) << 21, (wide - 1) << 23).view(f32)
 
 
 def from_bfloat(bits: Value) -> Value:

@@ -124,7 +124,7 @@ class BlockFormat(Format):
         self.units: dict[int, Type] = {}
         offset = 0
         while offset < layout.block_bytes:
-            self.units[offset] = u16 if offset in (layout.d, layout.m) else u32
+            self.units[offset] = (u8 if layout.exponent else u16) if offset in (layout.d, layout.m) else u32
             offset += self.units[offset].bits // 8
 
     def pack(self, k: Kernel, source: Pointer, target: Pointer, row: Value) -> None:
@@ -151,7 +151,7 @@ class BlockFormat(Format):
             return reduce(operator.or_, parts)
 
         def factor(half: int, fields: Sequence[Field], signed: bool) -> Value:
-            value = numerics.from_half(k, unit(half))
+            value = numerics.from_exponent(unit(half)) if layout.exponent else numerics.from_half(k, unit(half))
             if not fields:
                 return value
             number = gather(fields[group], 1).view(i32)
@@ -159,6 +159,8 @@ class BlockFormat(Format):
 
         for column in range(group * self.group, (group + 1) * self.group, 4):
             codes = gather(tuple(_packed_bits(plane, column) for plane in layout.planes), _EACH_BYTE)
+            if layout.codebook:
+                codes = k.isa.dot(k.isa.lanes, 1).look_up(layout.codebook, codes.view(u8)).view(u32)
             yield codes ^ 0x80 * _EACH_BYTE if layout.signed_codes and not self.signed else codes
         yield factor(layout.d, layout.scales, layout.signed_scales)
         if layout.m is not None:
@@ -189,7 +191,7 @@ class BlockFormat(Format):
         self, k: Kernel, lines: Iterator[Value], column: int, rows: Sequence[Pointer], totals: Sequence[Variable]
     ) -> None:
         extras, own = [(row + 32 * self.code_bytes).view(f32) for row in rows], 1 + column // self.group
-        largest = max(self.zero, 2**self.layout.code_bits - 1 - self.zero)
+        largest = max(self.zero, max(self.layout.codebook, default=2**self.layout.code_bits - 1) - self.zero)
         dots = [self.dot(k.isa.lanes, largest, extra.view(i32)[own] if self.zero else None) for extra in extras]
         for word in range(self.words):
             codes = next(lines).view(u32)

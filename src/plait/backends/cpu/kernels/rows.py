@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from plait.backends.cpu.kernel import LANES, Float, Floats, Ints, Kernel, Row
+from plait.backends.cpu.kernel import LANES, Float, Floats, Int, Ints, Kernel, Row
 from plait.backends.cpu.kernels import numerics
-from plait.backends.cpu.simd import Index, Value, f32, i32, i64
+from plait.backends.cpu.simd import Index, Pointer, Value, f32, i32, i64
 
 
 def padded(width: int) -> int:
@@ -41,10 +41,13 @@ def norm(k: Kernel, x: Row, weight: Floats, eps: Float, out: Row, *, width: int,
             out[start + column] = values.load(column, lanes) * factor * weight.load(column, lanes)
 
 
-def add_bias(k: Kernel, x: Row, bias: Floats, out: Row, *, width: int, group: int) -> None:
+def combine_vector(k: Kernel, x: Row, vector: Floats, out: Row, *, width: int, group: int, kind: str) -> None:
+    if group == 1:
+        for column, lanes in k.chunks(width):
+            out[column] = _combined(kind, x.load(column, lanes), vector[0])
+        return
     for start in k.range(0, width, group):
-        for column, lanes in k.chunks(group):
-            out[start + column] = x.load(start + column, lanes) + bias.load(column, lanes)
+        combine(k, x + start, vector, out + start, width=group, kind=kind)
 
 
 def activate(k: Kernel, x: Row, out: Row, *, width: int, kind: str) -> None:
@@ -53,8 +56,9 @@ def activate(k: Kernel, x: Row, out: Row, *, width: int, kind: str) -> None:
         "gelu": lambda v: v * numerics.normal_cdf(k, v),
         "gelu_tanh": lambda v: v * numerics.sigmoid(k, math.sqrt(8 / math.pi) * v * k.fma(v * v, 0.044715, 1)),
         "relu": lambda v: v.max(0),
+        "relu_squared": lambda v: v.max(0) * v,
         "sigmoid": lambda v: numerics.sigmoid(k, v),
-        "tanh": lambda v: 2 * numerics.sigmoid(k, 2 * v) - 1,
+        "tanh": lambda v: numerics.tanh(k, v),
     }
     for column, lanes in k.chunks(width, 2 * k.isa.lanes):
         out[column] = functions[kind](x.load(column, lanes))
@@ -65,16 +69,43 @@ def scale(k: Kernel, x: Row, factor: Float, out: Row, *, width: int) -> None:
         out[column] = x.load(column, lanes) * factor
 
 
+def clamp(k: Kernel, x: Row, low: Float, high: Float, out: Row, *, width: int) -> None:
+    for column, lanes in k.chunks(width):
+        out[column] = x.load(column, lanes).max(low).min(high)
+
+
+def _combined(kind: str, a: Value, b: Value) -> Value:
+    return a + b if kind == "add" else a * b
+
+
 def combine(k: Kernel, x: Row, y: Row, out: Row, *, width: int, kind: str) -> None:
     for column, lanes in k.chunks(width):
-        a, b = x.load(column, lanes), y.load(column, lanes)
-        out[column] = a + b if kind == "add" else a * b
+        out[column] = _combined(kind, x.load(column, lanes), y.load(column, lanes))
+
+
+def gate(k: Kernel, x: Row, gates: Row, out: Row, *, runs: int, count: int) -> None:
+    for run in k.range(runs):
+        scale(k, x + run * count, gates[run], out + run * count, width=count)
+
+
+def copy(k: Kernel, source: Pointer, target: Pointer, count: int) -> None:
+    for column, lanes in k.chunks(count):
+        target[column] = source.load(column, lanes)
+
+
+def columns(k: Kernel, x: Row, start: Int, period: Int, out: Row, *, runs: int, count: int) -> None:
+    for run in k.range(runs):
+        copy(k, x + run * period + start, out + run * count, count)
+
+
+def join(k: Kernel, x: Row, y: Row, out: Row, *, runs: int, counts: tuple[int, int]) -> None:
+    for run in k.range(runs):
+        copy(k, x + run * counts[0], out + run * sum(counts), counts[0])
+        copy(k, y + run * counts[1], out + run * sum(counts) + counts[0], counts[1])
 
 
 def crop(k: Kernel, x: Floats, outputs: Ints, out: Row, *, width: int) -> None:
-    source = x + outputs[k.item].to(i64) * padded(width)
-    for column, lanes in k.chunks(width):
-        out[column] = source.load(column, lanes)
+    copy(k, x + outputs[k.item].to(i64) * padded(width), out, width)
 
 
 def angles(
@@ -105,5 +136,4 @@ def rotate(k: Kernel, x: Row, turns: Row, out: Row, *, width: int, head: int, pa
                 target[2 * pair], target[2 * pair + 1] = a, b
             else:
                 target[2 * pair] = a.shuffle([i // 2 + i % 2 * lanes for i in range(2 * lanes)], b)
-        for column, lanes in k.chunks(head - 2 * pairs):
-            target[2 * pairs + column] = source.load(2 * pairs + column, lanes)
+        copy(k, source + 2 * pairs, target + 2 * pairs, head - 2 * pairs)

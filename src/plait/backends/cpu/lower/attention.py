@@ -1,0 +1,42 @@
+"""Ops that write and read pages."""
+
+import numpy as np
+
+from plait.backends.cpu.kernels import attention
+from plait.backends.cpu.lower.calls import Calls, Rules
+from plait.backends.cpu.program import Argument, Buffer, Call, Register
+from plait.graph import ops
+from plait.graph.state import Paged
+
+_NO_WINDOW = 1 << 31
+
+
+def _memory(calls: Calls, state: Paged, group: int) -> tuple[attention.Heads, tuple[Argument, ...]]:
+    pages = calls.pages[state]
+    heads = attention.Heads(state.heads, group, state.key_width, state.value_width, pages.kv_type)
+    return heads, (pages.keys, pages.values, pages.capacity, Register.INDICES)
+
+
+def _remember(calls: Calls, node: ops.Remember) -> None:
+    heads, memory = _memory(calls, node.state, 1)
+    new, scratch = (calls.buffers[node.keys], calls.buffers[node.values]), Buffer(None, heads.scratch_bytes(1))
+    arguments = (*new, *memory, Register.RUNS, Register.PAGES, scratch)
+    kernel = calls.jit.kernel(attention.remember, heads=heads)
+    calls.shared[node] = calls.add(Call(kernel, arguments, None, Register.ROWS))
+
+
+def _attend(calls: Calls, node: ops.Attend) -> None:
+    state = node.memory.state
+    heads, memory = _memory(calls, state, node.heads // state.heads)
+    partials = Buffer(Register.PARTIALS, 4 * node.heads * heads.partial, by_row=False)
+    scratch = Buffer(None, heads.scratch_bytes(calls.jit.isa.queries))
+    step = (Register.ENDS, Register.RUNS, Register.PAGES, Register.ROWS, Register.SPLITS)
+    window = min(state.window or _NO_WINDOW, _NO_WINDOW)
+    arguments = (calls.buffers[node.queries], *memory, *step, window, float(node.scale), partials, scratch)
+    kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap)
+    calls.add(Call(kernel, arguments, partials, Register.PARTIALS, state.heads, after=calls.shared[node.memory]))
+    sinks = calls.weights.vector(node.sinks) if node.sinks else np.full(node.heads, -np.inf, np.float32)
+    calls.row(node, attention.conclude, partials, Register.SPLITS, sinks, scratch, heads=heads)
+
+
+RULES: Rules = ((ops.Remember, _remember), (ops.Attend, _attend))

@@ -1,0 +1,69 @@
+"""Ops that choose weights by row."""
+
+import numpy as np
+
+from plait.backends.cpu.kernels import experts, matmul, rows
+from plait.backends.cpu.kernels.panels import format_of
+from plait.backends.cpu.lower import products
+from plait.backends.cpu.lower.calls import Calls, Rules, count_of
+from plait.backends.cpu.program import Buffer, Call, Counter, Register
+from plait.graph.experts import Blend, ExpertLinear, Route
+
+
+def _route(calls: Calls, node: Route) -> None:
+    bias = calls.weights.vector(node.bias) if node.bias else np.zeros(node.experts, np.float32)
+    scales = calls.weights.vector(node.scales) if node.scales else np.ones(node.experts, np.float32)
+    grouping = (node.groups, node.groups_kept, node.group_best)
+    routing = experts.Routing(node.experts, node.slots, node.score == "sigmoid", node.normalize, *grouping)
+    scratch = Buffer(None, 16 * node.experts)
+    calls.row(node, experts.route, node.logits, bias, scales, float(node.scale), scratch, routing=routing)
+
+
+def _roster(calls: Calls, node: ExpertLinear) -> tuple[Buffer, Counter]:
+    """The pairs sorted by expert, and the number of their bands."""
+    count, total = count_of(node), node.weight.shape[0]
+    key = (_roster, node.route or total, count)
+    if key not in calls.shared:
+        roster, bands = calls.shared[key] = Buffer(count, node.slots * experts.ROSTER_BYTES, by_row=False), Counter()
+        kernel = calls.jit.kernel(experts.sort, experts=total, slots=node.slots, routed=bool(node.route))
+        arguments = (calls.buffers[node.route] if node.route else 0, count, Buffer(None, 24 * total), bands, roster)
+        calls.add(Call(kernel, arguments, roster, Register.ONE, 1))
+    found: tuple[Buffer, Counter] = calls.shared[key]
+    return found
+
+
+def _prepared(calls: Calls, node: ExpertLinear, roster: Buffer) -> Buffer:
+    layout, width, count = node.weight.layout, node.weight.width, count_of(node)
+    form = format_of(layout, calls.jit.isa)
+    key = (node.x, form.activation_form, roster, width)
+    if key not in calls.shared:
+        size = matmul.prepared_bytes(form, width)
+        out = calls.shared[key] = Buffer(count, node.slots * size, by_row=False)
+        shared = node.x.width == width
+        kernel = calls.jit.kernel(experts.prepare, layout=layout, width=width, slots=node.slots, shared=shared)
+        calls.add(Call(kernel, (calls.buffers[node.x], roster, Buffer(None, size), out), out, count))
+    buffer: Buffer = calls.shared[key]
+    return buffer
+
+
+def _expert_linear(calls: Calls, node: ExpertLinear) -> None:
+    matrix, (total, width, _), slots = calls.weights.matrices[node.weight], node.weight.shape, node.slots
+    roster, bands = _roster(calls, node)
+    x, panels, stride = _prepared(calls, node, roster), matrix.panels // total, rows.padded(width)
+    out = calls.buffers[node] = Buffer(count_of(node), 4 * slots * stride)
+    arguments = (matrix.data, panels, matrix.blocks, x, x.size // slots, roster, count_of(node), slots, out, stride)
+    kernel = calls.jit.kernel(experts.multiply, layout=node.weight.layout)
+    calls.add(Call(kernel, (*arguments, products.scratch(calls)), out, bands, panels))
+    if stride != width:
+        # Products write whole panels, so the slots were kept apart.
+        calls.row(node, rows.columns, node, 0, stride, runs=slots, count=width)
+    if node.bias:
+        inputs = (node, node.route or node, calls.weights.vector(node.bias))
+        calls.row(node, experts.add_bias, *inputs, width=width, slots=slots, routed=bool(node.route))
+
+
+def _blend(calls: Calls, node: Blend) -> None:
+    calls.row(node, experts.blend, node.x, node.route, width=node.width, slots=node.route.slots)
+
+
+RULES: Rules = ((Route, _route), (ExpertLinear, _expert_linear), (Blend, _blend))

@@ -1,0 +1,95 @@
+"""Ops that choose weights by row. A row has a few *slots*, side by side in its columns, each with its own expert."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from plait.graph.ops import Node, require, require_shape
+from plait.quant.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route(Node):
+    """Choose `slots` experts for each row. The result is their weights, best first, then their numbers.
+
+    1. Scores are the softmax or the sigmoid of `logits`. Experts are ranked by score plus `bias`; ties go to the first.
+    2. With `groups`, only the experts in the `groups_kept` best groups may be chosen. A group is worth the sum of its
+       `group_best` highest ranks.
+    3. A chosen expert's weight is its score, divided by the chosen scores' sum if `normalize`, times `scale`, times
+       its entry in `scales`.
+    """
+
+    logits: Node
+    slots: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    bias: Tensor | None = None
+    scales: Tensor | None = None
+    groups: int = 1
+    groups_kept: int = 1
+    group_best: int = 2
+
+    def check(self) -> None:
+        experts = self.experts
+        require(1 <= self.groups_kept <= self.groups and experts % self.groups == 0, f"{self.groups} expert groups")
+        size = experts // self.groups
+        require(
+            self.slots <= size * self.groups_kept, f"cannot choose {self.slots} of {size * self.groups_kept} experts"
+        )
+        require(self.groups == 1 or 1 <= self.group_best <= size, f"expert groups of {size} are too small")
+        require_shape(self.bias, experts)
+        require_shape(self.scales, experts)
+
+    @property
+    def experts(self) -> int:
+        return self.logits.width
+
+    @cached_property
+    def width(self) -> int:
+        return 2 * self.slots
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExpertLinear(Node):
+    """For each slot, x @ weight[expert].T + bias[expert]. `weight` is [experts, outputs, inputs].
+
+    `x` is one input for all the slots, or one for each. With no route, slot i takes expert i: a matrix for each head.
+    """
+
+    x: Node
+    weight: Tensor
+    route: Route | None
+    bias: Tensor | None = None
+
+    def check(self) -> None:
+        experts, outputs, inputs = self.weight.shape
+        require(not self.route or self.route.experts == experts, f"{self.weight.name} has {experts} experts")
+        require(self.x.width in (inputs, self.slots * inputs), f"{self.weight.name} cannot take {self.x.width} columns")
+        require_shape(self.bias, experts, outputs)
+
+    @property
+    def slots(self) -> int:
+        return self.route.slots if self.route else self.weight.shape[0]
+
+    @cached_property
+    def width(self) -> int:
+        require(
+            len(self.weight.shape) == 3, f"{self.weight.name} is {list(self.weight.shape)}, not a stack of matrices"
+        )
+        return self.slots * self.weight.shape[1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Blend(Node):
+    """The sum of a row's slots, each times its weight, in slot order."""
+
+    x: Node
+    route: Route
+
+    def check(self) -> None:
+        require(self.x.width % self.route.slots == 0, f"{self.x.width} columns are not {self.route.slots} slots")
+
+    @cached_property
+    def width(self) -> int:
+        return self.x.width // self.route.slots
