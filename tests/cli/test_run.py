@@ -99,7 +99,8 @@ def test_every_sampling_option_has_a_flag():
     parser = Parser("plait run", "")
     run.configure(parser)
     options = sampling.options(parser.read(["m", "-l", "5-inf", "-l", "6+1.5", "-r", "x", "-s", "-1", "-n", "-1"]))
-    assert options.keys() == {option.name for option in fields(plait.SamplingOptions)} - {"n", "logprobs"}
+    unflagged = {"n", "logprobs", "prompt_logprobs", "json_mode"}
+    assert options.keys() == {option.name for option in fields(plait.SamplingOptions)} - unflagged
     assert (options["logit_bias"], options["stop"]) == ({5: float("-inf"), 6: 1.5}, ["x"])
     assert options["seed"] is options["max_tokens"] is None
 

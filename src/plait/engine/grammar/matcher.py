@@ -14,8 +14,9 @@ from plait.errors import InputError, UnsupportedError
 from plait.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 16
-# A longer source is first compiled in another process. A shorter one has no room for a dangerous chain of rules.
+# A larger source is first compiled in another process. Each link in a chain of rules or references takes a colon.
 TRUSTED_LENGTH = 4096
+TRUSTED_COLONS = 200
 # llguidance takes a token that starts with this byte as a control token, which no text matches.
 _CONTROL = b"\xff"
 
@@ -72,7 +73,8 @@ class Compiler:
         return self._cached(lark_source(options, self._tokenizer), options.constraints[0])
 
     def _compile(self, source: str, name: str) -> Matcher:
-        if len(source) > TRUSTED_LENGTH and (problem := native.trial_problem(self._few_tokens, self._ends, source)):
+        large = len(source) > TRUSTED_LENGTH or source.count(":") > TRUSTED_COLONS
+        if large and (problem := native.trial_problem(self._few_tokens, self._ends, source)):
             raise InputError(f"{name} cannot be enforced: {problem}")
         matcher = Matcher(native.compile_lark(self._table, source), self._table.vocab_size, name)
         matcher.copy().allowed()  # raises for a grammar that is broken, or that nothing matches

@@ -9,9 +9,8 @@ from llguidance import regex_to_lark
 
 from plait.engine.grammar.lark import json_rule
 from plait.text.tokenizer import Tokenizer
-from plait.text.turns.formats import KEY, NAME, Calls, Tags
+from plait.text.turns.formats import KEY, NAME, Calls, Shape, Tags
 from plait.text.turns.messages import Choice
-from plait.text.turns.parser import Shape
 from plait.text.turns.schemas import PYTHON_WORDS, Schema, dumps, kind, options, properties
 
 _ANY = "/(?s:.*)/"
