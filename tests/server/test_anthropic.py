@@ -8,8 +8,6 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.server.process import Server
-
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ASK = {"model": "claude-sonnet-4-5", "max_tokens": 12, "messages": QUESTION}
 GREEDY = {"extra_body": {"temperature": 0}}
@@ -189,9 +187,9 @@ def test_refusals_name_their_cause(server, change, named):
     assert named in answer.json["error"]["message"]
 
 
-def test_the_key_is_read_from_this_dialects_header(tiny):
-    with Server(tiny("llama").folder, "-t", 1, "--api-key", "right") as server:
-        assert client(server, "right").messages.create(**ASK).usage.output_tokens
-        with pytest.raises(anthropic.AuthenticationError) as refusal:
-            client(server, "wrong").messages.create(**ASK)
+def test_the_key_is_read_from_this_dialects_header(serve, tiny):
+    server = serve(tiny("llama").folder, "--api-key", "right", "--alias", "guarded")
+    assert client(server, "right").messages.create(**ASK).usage.output_tokens
+    with pytest.raises(anthropic.AuthenticationError) as refusal:
+        client(server, "wrong").messages.create(**ASK)
     assert (refusal.value.body["type"], refusal.value.body["error"]["type"]) == ("error", "authentication_error")

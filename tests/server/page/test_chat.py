@@ -6,8 +6,6 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.process import Server
-
 CHAT = "**/v1/chat/completions"
 
 
@@ -123,7 +121,7 @@ def test_errors_are_shown_and_the_chat_goes_on(visit, server):
     page = visit(server)
     configure(page, {"Max tokens": 2})
     _, answer = ask(page, "far too long " * 500)
-    expect(answer.get_by_role("alert")).to_contain_text("context")
+    expect(answer.get_by_role("alert")).to_contain_text(re.compile("context.*Start a new chat"))
     sent, answer = ask(page, "Hi")
     assert sent["messages"] == [{"role": "user", "content": "Hi"}]
     expect(answer.get_by_role("alert")).to_be_hidden()
@@ -139,19 +137,19 @@ def test_errors_are_shown_and_the_chat_goes_on(visit, server):
     expect(finished(page).get_by_role("alert")).to_be_hidden()
 
 
-def test_the_page_asks_for_the_key(visit, tiny):
-    with Server(tiny("llama").folder, "-t", 1, "--api-key", "right", "--alias", "guarded") as server:
-        page = visit(server)
-        key = page.get_by_role("dialog").get_by_label("API key")
-        key.fill("wrong")
-        key.press("Enter")
-        expect(page.get_by_text("The server refused that key.")).to_be_visible()
-        key.fill("right")
-        key.press("Enter")
-        expect(page.locator("#model")).to_have_text("guarded")
-        page.reload()
-        configure(page, {"Max tokens": 2})
-        expect(ask(page, "Hi")[1].locator(".speed")).to_contain_text("token")
+def test_the_page_asks_for_the_key(visit, serve, tiny):
+    server = serve(tiny("llama").folder, "--api-key", "right", "--alias", "guarded")
+    page = visit(server)
+    key = page.get_by_role("dialog").get_by_label("API key")
+    key.fill("wrong")
+    key.press("Enter")
+    expect(page.get_by_text("The server refused that key.")).to_be_visible()
+    key.fill("right")
+    key.press("Enter")
+    expect(page.locator("#model")).to_have_text("guarded")
+    page.reload()
+    configure(page, {"Max tokens": 2})
+    expect(ask(page, "Hi")[1].locator(".speed")).to_contain_text("token")
 
 
 def test_keys(visit, server):

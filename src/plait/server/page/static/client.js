@@ -34,7 +34,9 @@ async function request(path, options = {}) {
     if (response.ok) return response;
     if (response.status === 401 && (await askForKey())) continue;
     const body = await response.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `The server answered ${response.status} ${response.statusText}.`);
+    const { message = `The server answered ${response.status} ${response.statusText}.`, code } = body?.error ?? {};
+    const advice = code === "context_length_exceeded" ? ". Start a new chat, or give the server a larger -c." : "";
+    throw new Error(message + advice);
   }
 }
 

@@ -109,9 +109,10 @@ function startsTable(lines, start) {
 
 function table(lines, start) {
   if (!startsTable(lines, start)) return null;
-  const sides = cells(lines[start + 1]).map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? "center" : "right"));
+  const side = (divider) => (!divider.endsWith(":") ? "" : divider.startsWith(":") ? "center" : "right");
+  const sides = cells(lines[start + 1]).map(side);
   const row = (line, tag) =>
-    element("tr", {}, cells(line).map((cell, column) => element(tag, { className: sides[column] ?? "" }, inline(cell))));
+    element("tr", {}, cells(line).map((cell, at) => element(tag, { className: sides[at] ?? "" }, inline(cell))));
   const end = skip(lines, start + 2, (line) => line.includes("|"));
   const head = element("thead", {}, [row(lines[start], "th")]);
   const body = element("tbody", {}, lines.slice(start + 2, end).map((line) => row(line, "td")));
@@ -119,6 +120,7 @@ function table(lines, start) {
 }
 
 function paragraph(lines, start) {
-  const end = skip(lines, start + 1, (line, index) => !isBlank(line) && !startsBlock(line) && !startsTable(lines, index));
+  const continues = (line, index) => !isBlank(line) && !startsBlock(line) && !startsTable(lines, index);
+  const end = skip(lines, start + 1, continues);
   return { node: element("p", { dir: "auto" }, inline(lines.slice(start, end).join("\n").trim())), end };
 }
