@@ -20,7 +20,7 @@ import psutil
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.server.process import Answer, Server
 
-# Too small for all clients at once, so that answers wait, are paused and lose their cache.
+# Too small for all clients at once, so that answers wait and lose their cache.
 CONTEXT = 256
 MAX_GROWTH_MIB = 16
 TOPICS = ("rivers", "bread", "chess", "the moon", "owls", "trains", "glass", "jazz", "tides", "maps", "bees", "snow")

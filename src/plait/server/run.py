@@ -1,7 +1,6 @@
 """Listening, and stopping without dropping what is running."""
 
 import asyncio
-import os
 import signal
 import socket
 from types import FrameType
@@ -20,8 +19,7 @@ def listen(host: str, port: int) -> socket.socket:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        cause = os.strerror(error.errno) if type(error) in (OSError, PermissionError) and error.errno else error
-        raise InputError(f"cannot listen on {host}, port {port}: {cause}") from None
+        raise InputError(f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}") from None
     # Connections inherit this; without it a token can wait 40 ms for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
