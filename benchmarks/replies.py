@@ -5,8 +5,8 @@ The time for a piece should not grow with the length, whether the reply is a cal
 
 from time import perf_counter
 
-from plait.text.turns.formats import CALL_FORMATS, Calls, layout_of
-from plait.text.turns.parser import ReplyParser, Shape
+from plait.text.turns.formats import CALL_FORMATS, Calls, Shape, layout_of
+from plait.text.turns.parser import ReplyParser
 
 PIECE = 4
 LENGTHS = (8_000, 128_000)

@@ -2,29 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait.engine.options import SamplingOptions
-from plait.engine.reading import Reader
 from plait.errors import InputError
 from plait.text.chat import ChatTemplate
 from plait.text.tokenizer import Tokenizer
-from plait.text.turns.formats import layout_of
+from plait.text.turns.formats import Shape, Start, layout_of
 from plait.text.turns.messages import Choice, Json, chosen, conversation, declarations
-from plait.text.turns.parser import Shape, Start
 from plait.text.turns.schemas import Schema
 
 if TYPE_CHECKING:
+    from plait.engine.reading import Reader
     from plait.text.turns.dialect import Dialect
 
 # What templates that do not read `enable_thinking` call that switch.
 _THINKING_SWITCHES = ("thinking", "reasoning")
 
 
-@dataclass(frozen=True)
-class ChatPrompt:
+class ChatPrompt(NamedTuple):
     """A conversation as the model sees it. The rest says what its reply may hold."""
 
     text: str
@@ -37,10 +34,14 @@ class ChatPrompt:
     def continuing(self) -> bool:
         return self.shape.start in ("mid-reasoning", "mid-text")
 
-    def reader(self, tokenizer: Tokenizer, budget: int | None) -> Callable[[], Reader] | None:
+    def reader(self, tokenizer: Tokenizer, budget: int | None) -> Callable[[], "Reader"] | None:
         """What makes a reader for each answer, or None if an answer can be nothing but text."""
-        shape = self.shape if self.choice.allowed else replace(self.shape, calls=None, tools={})
-        return partial(Reader, shape, tokenizer, budget) if shape.marks else None
+        shape = self.shape if self.choice.allowed else self.shape._replace(calls=None, tools={})
+        if not shape.marks:
+            return None
+        from plait.engine.reading import Reader
+
+        return partial(Reader, shape, tokenizer, budget)
 
     def constrained(
         self, options: SamplingOptions, tokenizer: Tokenizer, check: Callable[[SamplingOptions], object]
@@ -59,7 +60,7 @@ class ChatPrompt:
             return whole
 
         def holding(tools: Mapping[str, Schema]) -> SamplingOptions:
-            shape, answer = replace(self.shape, tools=tools), constraint_rule(options, tokenizer)
+            shape, answer = self.shape._replace(tools=tools), constraint_rule(options, tokenizer)
             return compiled(reply_grammar(shape, tokenizer, self.choice, answer))
 
         if options.constraints:
@@ -82,7 +83,6 @@ class Prompter:
     """Makes prompts with one template."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        template.check_reads()
         self._template = template
         self._layout = layout_of(template.source)
 
@@ -111,6 +111,7 @@ class Prompter:
             shown = declared if choice.allowed or self._dialect.writes_tools else []
             turns, declared = self._dialect.adapt(turns, shown)
         text, tokens = self._template.prompt(turns, declared or None, variables, continued)
+        self._template.check_reads()
         schemas = {name: function["parameters"] for name, function in functions.items()}
         strict = frozenset(name for name, function in functions.items() if function.get("strict"))
         shape = Shape(self._layout, self._start(text, turns[-1], continued), calls, schemas)

@@ -4,7 +4,8 @@ import os
 
 from plait.engine.results import Piece, ToolCall
 from plait.text.tokenizer import Tokenizer
-from plait.text.turns.parser import ReplyParser, Shape
+from plait.text.turns.formats import Shape
+from plait.text.turns.parser import ReplyParser
 
 
 class Reader:

@@ -1,7 +1,7 @@
 import pytest
 
-from plait.text.turns.formats import CALL_FORMATS, GENERIC, Layout
-from plait.text.turns.parser import ReplyParser, Shape
+from plait.text.turns.formats import CALL_FORMATS, GENERIC, Layout, Shape
+from plait.text.turns.parser import ReplyParser
 from plait.text.turns.schemas import typed
 
 THINK = Layout("<think>", "</think>")

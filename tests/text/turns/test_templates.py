@@ -178,6 +178,30 @@ def test_json_output_leaves_the_reasoning_free(name, controls):
         assert parsed(prompt, good) == (reasoning, '{"x": 1}', [])
 
 
+@each_vocabulary
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b", "Cohere2MoE"])
+@pytest.mark.parametrize("constraint", [{"regex": "yes|no"}, {"grammar": 'root ::= "yes" | "no"'}], ids=str)
+def test_a_constraint_beside_tools_allows_a_call_or_its_text(name, controls, constraint):
+    model = bench(name, controls)
+    for calls, text, fits in (([("now", {})], "", True), ([], "yes", True), ([], "maybe", False)):
+        assert model.accepts(model.prompt(True), model.turn(assistant(calls, text, "Hm.")), **constraint) == fits
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("google-gemma-4-31B-it", "<|channel>thought\nHm.\n<channel|>Yes."),
+        ("deepseek-ai-DeepSeek-V3.1", "Hm.</think>Yes."),
+        ("HuggingFaceTB-SmolLM3-3B", "<think>\nHm.\n</think>\nYes."),
+        ("ibm-granite-granite-3.3-2B-Instruct", "<think>Hm.</think><response>Yes.</response>"),
+    ],
+)
+def test_reasoning_that_a_template_asks_for_but_does_not_render(name, turn):
+    model = bench(name, True)
+    assert parsed(model.prompt(True), turn) == ("Hm.", "Yes.", [])
+    assert model.accepts(model.prompt(True), turn)
+
+
 @each_template
 def test_results_reach_the_model_and_stay_text(name):
     model = bench(name, True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from plait.errors import TemplateError
 from plait.text.chat import ChatTemplate
-from plait.text.turns.formats import CALL_FORMATS, GENERIC, Calls
+from plait.text.turns.formats import CALL_FORMATS, GENERIC, Calls, Shape
 from plait.text.turns.messages import Json, conversation, declarations
-from plait.text.turns.parser import ReplyParser, Shape
+from plait.text.turns.parser import ReplyParser
 from plait.text.turns.schemas import dumps
 
 _INSTRUCTIONS = """You can call these tools:

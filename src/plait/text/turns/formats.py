@@ -3,7 +3,12 @@
 In a pattern, a newline stands for any white space or none, and NAME, KEY and ID for what they say.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+# Where the prompt leaves off: at a new turn, in reasoning that it opened, after that, or in words that it continues.
+Start = Literal["turn", "reasoning", "answer", "mid-reasoning", "mid-text"]
 
 NAME = r"[A-Za-z0-9_.:/-]"
 """A character of a tool's name or a call's id."""
@@ -11,8 +16,7 @@ KEY = r'[^<>"\n]'
 """A character of an argument's name, where that is not written as JSON."""
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """The marks round a reply's reasoning and its text. `framed` says that no text comes without its marks."""
 
     think_open: str = ""
@@ -26,8 +30,7 @@ class Layout:
         return tuple(mark for mark in (self.think_open, self.think_close, *self.text_opens, self.text_close) if mark)
 
 
-@dataclass(frozen=True)
-class Tags:
+class Tags(NamedTuple):
     """Arguments as tagged pairs. A string is written as it is, with `padding` on each side, and the rest as JSON."""
 
     open: str
@@ -37,8 +40,7 @@ class Tags:
     """What opens a value that is not a string, if the format tells them apart."""
 
 
-@dataclass(frozen=True)
-class Calls:
+class Calls(NamedTuple):
     """A run of calls: `open`, then `head`, arguments and `tail` for each with `separator` between, then `close`."""
 
     triggers: tuple[str, ...]
@@ -73,6 +75,24 @@ class Calls:
         return (*self.openings, self.tail, self.close, self.quote, *tags)
 
 
+class Shape(NamedTuple):
+    """What one reply may look like. `tools` gives the parameters of each tool that it may call."""
+
+    layout: Layout = Layout()
+    start: Start = "turn"
+    calls: Calls | None = None
+    tools: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        patterns = self.calls.triggers if self.calls else ()
+        return tuple(dict.fromkeys(pattern.replace("NAME", name) for pattern in patterns for name in self.tools))
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return self.layout.marks + (self.calls.marks if self.calls else ())
+
+
 _THINK = Layout("<think>", "</think>")
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 # Each with the text that shows that a template uses it. The first that fits is taken.
@@ -96,7 +116,7 @@ _LAYOUTS = (
         Layout("<|START_THINKING|>", "<|END_THINKING|>", ("<|START_RESPONSE|>",), "<|END_RESPONSE|>"),
     ),
     ("<|channel>thought", Layout("<|channel>thought", "<channel|>")),
-    ("<response></response>", replace(_THINK, text_opens=("<response>",), text_close="</response>")),
+    ("<response></response>", _THINK._replace(text_opens=("<response>",), text_close="</response>")),
     ("</think>", _THINK),
     ("<think>", _THINK),
     ("[THINK]", Layout("[THINK]", "[/THINK]")),

@@ -1,37 +1,12 @@
 """One streaming parser that splits a reply into reasoning, text and tool calls, whatever its format."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
 
 from plait.text.turns.cursor import SPACE, Cursor, Reading
-from plait.text.turns.formats import Calls, Layout, Tags
+from plait.text.turns.formats import Calls, Shape, Tags
 from plait.text.turns.schemas import PYTHON_WORDS, Schema, dumps, loads, properties, typed
 
-# Where the prompt leaves off: at a new turn, in reasoning that it opened, after that, or in words that it continues.
-Start = Literal["turn", "reasoning", "answer", "mid-reasoning", "mid-text"]
-
 _BARE_KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What one reply may look like. `tools` gives the parameters of each tool that it may call."""
-
-    layout: Layout = field(default_factory=Layout)
-    start: Start = "turn"
-    calls: Calls | None = None
-    tools: Mapping[str, Schema] = field(default_factory=dict)
-
-    @property
-    def triggers(self) -> tuple[str, ...]:
-        patterns = self.calls.triggers if self.calls else ()
-        return tuple(dict.fromkeys(pattern.replace("NAME", name) for pattern in patterns for name in self.tools))
-
-    @property
-    def marks(self) -> tuple[str, ...]:
-        return self.layout.marks + (self.calls.marks if self.calls else ())
 
 
 class _Part:
