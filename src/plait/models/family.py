@@ -26,12 +26,21 @@ class Parts:
         self.width = settings.integer("embedding_length")
         self.layers = settings.integer("block_count", high=MAX_LAYERS)
         self.context_length = settings.integer("context_length")
-        self.heads = settings.integer("attention.head_count")
-        self.key_heads = settings.integer("attention.head_count_kv", self.heads, high=self.heads)
-        if self.heads % self.key_heads:
-            settings.malformed("attention.head_count_kv", f"a divisor of {self.heads}", self.key_heads)
+        self.heads = max(self.per_layer("attention.head_count"))
+        if not self.heads:
+            settings.malformed("attention.head_count", "at least 1", 0)
         self.key_width = settings.integer("attention.key_length", self.width // self.heads, high=MAX_HEAD_WIDTH)
         self.value_width = settings.integer("attention.value_length", self.key_width, high=MAX_HEAD_WIDTH)
+
+    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+        """A count that a file gives once, or for each layer. It is 0 in a layer that has no use for it."""
+        settings = self.settings
+        if not isinstance(settings.get(key, default), list):
+            return [settings.integer(key, default, low=0)] * self.layers
+        counts = settings.items(key, int, count=settings.integer("block_count"))
+        if min(counts) < 0:
+            settings.malformed(key, "a count for each layer", counts)
+        return counts
 
 
 class Layer(NamedTuple):

@@ -1,10 +1,34 @@
-"""Attention, with grouped heads and, as a family chooses, QK-norm, RoPE and a sliding window."""
+"""Attention with grouped heads, and all the variations on it that families choose from."""
 
-from plait.graph.ops import Attend, Node, Remember
+from collections import deque
+from typing import NamedTuple
+
+from plait.graph.columns import Columns
+from plait.graph.ops import Activate, Attend, Node, Remember, require
 from plait.graph.state import Paged
-from plait.models.blocks.linear import projection, unfused
-from plait.models.blocks.norm import rms_norm
-from plait.models.family import Block, Parts
+from plait.models.blocks.linear import Projection, projection, unfused
+from plait.models.blocks.norm import plain_norm, rms_norm
+from plait.models.family import MAX_HEAD_WIDTH, Block, Parts
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    key_width: int
+    value_width: int
+
+
+def layer_heads(parts: Parts, layer: int, window: int | None = None) -> Heads:
+    """A file may count heads layer by layer, and give the layers with a window widths of their own."""
+    settings, key = parts.settings, "attention.head_count_kv"
+    queries, keys = parts.per_layer("attention.head_count")[layer], parts.per_layer(key, parts.heads)[layer]
+    if not keys or not queries or queries % keys:
+        settings.malformed(key, f"a divisor of {queries}", keys)
+    key_width, value_width = parts.key_width, parts.value_width
+    if window:
+        key_width = settings.integer("attention.key_length_swa", key_width, high=MAX_HEAD_WIDTH)
+        value_width = settings.integer("attention.value_length_swa", value_width, high=MAX_HEAD_WIDTH)
+    return Heads(queries, keys, key_width, value_width)
 
 
 def windows(parts: Parts, *, period: int = 0, full_first: bool = False) -> list[int | None]:
@@ -24,30 +48,81 @@ def windows(parts: Parts, *, period: int = 0, full_first: bool = False) -> list[
 
 def state(parts: Parts, layer: int, window: int | None = None) -> Paged:
     """An encoder reads a whole sequence in one step and keeps nothing, so its layers take turns at the same pages."""
-    return Paged(layer if parts.causal else 0, parts.key_heads, parts.key_width, parts.value_width, window)
+    heads = layer_heads(parts, layer, window)
+    return Paged(layer if parts.causal else 0, heads.keys, heads.key_width, heads.value_width, window)
+
+
+def _projections(parts: Parts, name: str, widths: tuple[int, int, int], count: int) -> list[Projection]:
+    """The first `count` of queries, keys and values."""
+    weights = parts.weights
+    if f"{name}_qkv.weight" in weights:
+        return unfused(weights, f"{name}_qkv", parts.width, widths)[:count]
+    named = zip("qkv"[:count], widths, strict=False)
+    return [projection(weights, f"{name}_{part}", parts.width, width) for part, width in named]
+
+
+def _remembered(x: Node, memory: Paged) -> Remember:
+    """The nearest node before `x` that wrote to `memory`."""
+    waiting, seen = deque([x]), {x}
+    while not (isinstance(node := waiting.popleft(), Remember) and node.state == memory):
+        waiting.extend(earlier for earlier in node.inputs if earlier not in seen)
+        seen.update(node.inputs)
+        require(bool(waiting), f"layer {memory.layer} has no keys and values of the shape that a later layer shares")
+    return node
 
 
 def attention(
-    parts: Parts, layer: int, *, rope: Block | None = None, window: int | None = None, qk_norm: bool = False
+    parts: Parts,
+    layer: int,
+    *,
+    rope: Block | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    qk_norm: bool = False,
+    value_norm: bool = False,
+    keys_as_values: bool = False,
+    shares: int | None = None,
+    sinks: bool = False,
+    gated: bool = False,
+    soft_cap: float = 0.0,
+    causal: bool = False,
 ) -> Block:
-    name, weights = f"blk.{layer}.attn", parts.weights
-    widths = (parts.heads * parts.key_width, parts.key_heads * parts.key_width, parts.key_heads * parts.value_width)
-    if f"{name}_qkv.weight" in weights:
-        query, key, value = unfused(weights, f"{name}_qkv", parts.width, widths)
-    else:
-        named = zip("qkv", widths, strict=True)
-        query, key, value = (projection(weights, f"{name}_{part}", parts.width, width) for part, width in named)
-    output = projection(weights, f"{name}_output", parts.heads * parts.value_width, parts.width)
-    norms = [rms_norm(parts, f"{name}_{part}_norm", parts.key_width) for part in "qk"] if qk_norm else None
-    memory = state(parts, layer, window)
-    scale = parts.settings.number("attention.scale", 0) or parts.key_width**-0.5
+    """`scale` is for files that give none, and is 1 / sqrt(key width) unless given.
+
+    value_norm: each head's values get an RMS norm that has no weights.
+    keys_as_values: the key projection gives the values too, before its norm and rotation.
+    shares: the earlier layer whose keys and values this one reads, having none of its own.
+    gated: each head's queries are followed by as many gates, whose sigmoids multiply its result.
+    causal: rows see no later rows, even in a bidirectional span.
+    """
+    name, weights, heads = f"blk.{layer}.attn", parts.weights, layer_heads(parts, layer, window)
+    own, size = shares is None, heads.key_width
+    widths = (heads.queries * size * (2 if gated else 1), heads.keys * size, heads.keys * heads.value_width)
+    query, *key_and_value = _projections(parts, name, widths, 1 if not own else 2 if keys_as_values else 3)
+    output = projection(weights, f"{name}_output", heads.queries * heads.value_width, parts.width)
+    query_norm = rms_norm(parts, f"{name}_q_norm", size) if qk_norm else None
+    key_norm = rms_norm(parts, f"{name}_k_norm", size) if qk_norm and own else None
+    norm_values = plain_norm(parts, heads.value_width) if value_norm else None
+    sink_scores = weights.vector(f"{name}_sinks.weight", heads.queries) if sinks else None
+    memory = state(parts, layer if shares is None else shares, window)
+    factor = parts.settings.number("attention.scale", 0) or scale or size**-0.5
+
+    def positioned(x: Node, norm: Block | None) -> Node:
+        x = norm(x) if norm else x
+        return rope(x) if rope else x
+
+    def remember(x: Node) -> Remember:
+        keys = key_and_value[0](x)
+        values = keys if keys_as_values else key_and_value[1](x)
+        return Remember(positioned(keys, key_norm), norm_values(values) if norm_values else values, memory)
 
     def attend(x: Node) -> Node:
-        queries, keys = query(x), key(x)
-        if norms:
-            queries, keys = norms[0](queries), norms[1](keys)
-        if rope:
-            queries, keys = rope(queries), rope(keys)
-        return output(Attend(queries, Remember(keys, value(x), memory), scale))
+        projected = query(x)
+        queries = positioned(Columns(projected, 0, size, heads.queries) if gated else projected, query_norm)
+        remembered = remember(x) if own else _remembered(x, memory)
+        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, causal)
+        if gated:
+            result *= Activate("sigmoid", Columns(projected, size, size, heads.queries))
+        return output(result)
 
     return attend

@@ -1,7 +1,10 @@
-"""Norms, and the two places that a residual layer can have them."""
+"""Norms, and the places that a residual layer can have them."""
+
+import numpy as np
 
 from plait.graph.ops import Norm
 from plait.models.family import Block, Parts
+from plait.quant.tensor import Tensor
 
 _EPS, _RMS_EPS = "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"
 
@@ -17,6 +20,12 @@ def rms_norm(parts: Parts, name: str, width: int | None = None) -> Block:
     return _norm(parts, name, width or parts.width, parts.settings.number(_RMS_EPS), center=False)
 
 
+def plain_norm(parts: Parts, width: int) -> Block:
+    """An RMS norm with no weights."""
+    ones, eps = Tensor.of("ones", np.ones(width)), parts.settings.number(_RMS_EPS)
+    return lambda x: Norm(x, ones, eps)
+
+
 def layer_norm(parts: Parts, name: str) -> Block:
     # llama.cpp's converter files ModernBERT's epsilon under the other key.
     key = _RMS_EPS if _EPS not in parts.settings and _RMS_EPS in parts.settings else _EPS
@@ -25,6 +34,10 @@ def layer_norm(parts: Parts, name: str) -> Block:
 
 def pre_norm(norm: Block | None, block: Block) -> Block:
     return lambda x: x + block(norm(x) if norm else x)
+
+
+def sandwich(before: Block, block: Block, after: Block) -> Block:
+    return lambda x: x + after(block(before(x)))
 
 
 def post_norm(block: Block, norm: Block) -> Block:

@@ -64,14 +64,19 @@ def _llama3(draft: Draft, parameters: Settings) -> None:
     draft.tensors["rope_freqs.weight"] = Tensor.of("rope_freqs.weight", divisors)
 
 
-def translate_rope(draft: Draft, parameters: Settings | None = None) -> None:
+def translate_rope(draft: Draft, parameters: Settings | None = None, *, partial: float | None = None) -> None:
+    """A family that can rotate a part of each head gives its usual share as `partial`."""
     config = draft.config
     parameters = parameters or rope_parameters(config)
-    for place in (config, parameters):
-        place.expect("partial_rotary_factor", 1)
+    key, share = "partial_rotary_factor", 1.0
+    if partial is None:
+        config.expect(key, 1)
+        parameters.expect(key, 1)
+    else:
+        share = parameters.positive(key, config.positive(key, partial))
     base = parameters if "rope_theta" in parameters else config
     draft.settings["rope.freq_base"] = base.number("rope_theta", low=1)
-    draft.settings["rope.dimension_count"] = draft.settings["attention.key_length"]
+    draft.settings["rope.dimension_count"] = int(draft.settings["attention.key_length"] * min(share, 1))
     scalings = {
         "default": _plain,
         "mrope": _plain,

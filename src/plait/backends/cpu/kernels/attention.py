@@ -110,6 +110,7 @@ def attend(
     rows: Int,
     splits: Int,
     window: Int,
+    reach: Int,
     scale: Float,
     partials: Floats,
     scratch: Row,
@@ -120,7 +121,7 @@ def attend(
     """The item is (key head, split, row), and the first row of each tile does the tile's work.
 
     With one split it walks every segment, and otherwise only that of its number. `partials` is
-    [rows, splits, query heads, partial].
+    [rows, splits, query heads, partial]. A row sees `window` rows back and `reach` rows on, counting itself in both.
     """
     row, split, head = k.item % rows, k.item // rows % splits, k.item // (rows * splits)
     first, length, table = (runs[row * 3 + field].to(i64) for field in range(3))
@@ -128,7 +129,7 @@ def attend(
 
     def visible(row: Value) -> tuple[Value, Value]:
         index = indices[row].to(i64)
-        return (index - window + 1).max(0), ends[row].to(i64).min(index + window)
+        return (index - window + 1).max(0), ends[row].to(i64).min(index + reach)
 
     def result(query: Value) -> Pointer:
         slot = (row + query // group) * splits + split

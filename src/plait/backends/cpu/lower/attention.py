@@ -32,7 +32,8 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     scratch = Buffer(None, heads.scratch_bytes(calls.jit.isa.queries))
     step = (Register.ENDS, Register.RUNS, Register.PAGES, Register.ROWS, Register.SPLITS)
     window = min(state.window or _NO_WINDOW, _NO_WINDOW)
-    arguments = (calls.buffers[node.queries], *memory, *step, window, float(node.scale), partials, scratch)
+    reach = 1 if node.causal else window
+    arguments = (calls.buffers[node.queries], *memory, *step, window, reach, float(node.scale), partials, scratch)
     kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap)
     calls.add(Call(kernel, arguments, partials, Register.PARTIALS, state.heads, after=calls.shared[node.memory]))
     sinks = calls.weights.vector(node.sinks) if node.sinks else np.full(node.heads, -np.inf, np.float32)
