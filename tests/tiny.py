@@ -3,6 +3,8 @@
 import copy
 import string
 from functools import cached_property
+from importlib import import_module
+from pkgutil import iter_modules
 
 import numpy as np
 import tokenizers
@@ -11,73 +13,23 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from plait.convert import convert
 from plait.formats import open_checkpoint
 from plait.models import describe
+from tests import recipes
 
-VOCAB = 320
-WIDTH = 128
-LAYERS = 3
+VOCAB, WIDTH, LAYERS = recipes.VOCAB, recipes.WIDTH, recipes.LAYERS
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-_SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": WIDTH,
-    "intermediate_size": 160,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 512,
-}
-_DECODER = {**_SIZES, "num_key_value_heads": 2, "rms_norm_eps": 0.01, "bos_token_id": None, "eos_token_id": 2}
-_BERT = {**_SIZES, "layer_norm_eps": 0.01}
-_ROBERTA = {**_BERT, "type_vocab_size": 1, "pad_token_id": 1}
-_MODERN = {**_SIZES, "norm_eps": 0.01, "local_attention": 16, "num_hidden_layers": 4}
-_MODERN |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
-_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
-
-
-def _rope(kind="default", **more):
-    return {**_DECODER, "rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **more}}
-
-
-def _vision(sections, vision, **text):
-    # llama.cpp reads no epsilon for qwen2vl, so it must be too small to matter.
-    text |= _rope(mrope_section=sections) | {"rms_norm_eps": 1e-6}
-    return {"text_config": text, "vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, **vision}}
-
-
-_DEEPSTACK = {"intermediate_size": 32, "deepstack_visual_indexes": [0]}
-_YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
-_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-
-# Name -> the class in transformers, and its config.
-DECODERS = {
-    "llama": ("LlamaForCausalLM", _rope()),
-    "llama-biases": ("LlamaForCausalLM", _rope("linear", factor=3.0) | {"attention_bias": True, "mlp_bias": True}),
-    "llama3": ("LlamaForCausalLM", _rope("llama3", **_LLAMA3) | {"tie_word_embeddings": True, "head_dim": 64}),
-    "mistral": ("MistralForCausalLM", _rope() | {"sliding_window": 24}),
-    "qwen2": ("Qwen2ForCausalLM", _rope("yarn", **_YARN)),
-    "qwen2-window": ("Qwen2ForCausalLM", _rope("yarn", beta_fast=8, truncate=False, **_YARN) | _QWEN_WINDOW),
-    "qwen3": ("Qwen3ForCausalLM", _rope("yarn", attention_factor=0.8, **_YARN) | {"head_dim": 64}),
-    "qwen2vl": ("Qwen2VLForConditionalGeneration", _vision([4, 6, 6], {"embed_dim": 32})),
-    "qwen2.5vl": ("Qwen2_5_VLForConditionalGeneration", _vision([2, 9, 5], {"intermediate_size": 32})),
-    "qwen3vl": ("Qwen3VLForConditionalGeneration", _vision([6, 5, 5], _DEEPSTACK, head_dim=32)),
-    "qwen3vl-uneven": ("Qwen3VLForConditionalGeneration", _vision([8, 5, 3], _DEEPSTACK, head_dim=32)),
-}
-EMBEDDERS = {
-    "bert": ("BertModel", _BERT),
-    "roberta": ("RobertaForMaskedLM", _ROBERTA),
-    "xlm-roberta": ("XLMRobertaModel", _ROBERTA),
-    "nomic-bert": ("NomicBertModel", _BERT),
-    "modern-bert": ("ModernBertForMaskedLM", _MODERN),
-    "qwen3-embedder": ("Qwen3Model", _rope() | {"head_dim": 32}),
-}
-RERANKERS = {
-    "bert-reranker": ("BertForSequenceClassification", _BERT | {"num_labels": 1}),
-    "xlm-roberta-reranker": ("XLMRobertaForSequenceClassification", _ROBERTA | {"num_labels": 3}),
-    "modern-bert-reranker": ("ModernBertForSequenceClassification", _MODERN | {"num_labels": 1}),
-    "modern-bert-mean-reranker": ("ModernBertForSequenceClassification", _MODERN | {"classifier_pooling": "mean"}),
-}
+_MODULES = [import_module(f"tests.recipes.{module.name}") for module in iter_modules(recipes.__path__)]
+DECODERS, EMBEDDERS, RERANKERS = (
+    {name: recipe for module in _MODULES for name, recipe in getattr(module, kind, {}).items()}
+    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS")
+)
+DIFFERENT_THERE, HIDDEN_BEFORE_NORM = (
+    {name for module in _MODULES for name in getattr(module, kind, ())}
+    for kind in ("DIFFERENT_THERE", "HIDDEN_BEFORE_NORM")
+)
 RECIPES = DECODERS | EMBEDDERS | RERANKERS
 
 
@@ -110,19 +62,24 @@ def save_tiny(name, folder, *, dtype="float32", seed=0, max_shard_size="1GB", **
     import transformers
 
     transformers.logging.disable_progress_bar()
-    class_name, settings = RECIPES[name]
+    class_name, settings, *adjustments = RECIPES[name]
     kind = getattr(transformers, class_name)
     model = kind(kind.config_class(**copy.deepcopy(settings | config), attn_implementation="eager")).eval()
     model.requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    for label, weight in model.named_parameters():
+    # Some weights, such as a router's selection bias, are buffers.
+    stored = {label: buffer for label, buffer in model.named_buffers() if label in model.state_dict()}
+    weights = dict(model.named_parameters()) | {label: x for label, x in stored.items() if x.is_floating_point()}
+    for label, weight in weights.items():
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 1:
+        if weight.ndim <= 1:
             weight.copy_(0.3 * noise + (not label.endswith("bias")))
         else:
             weight.copy_(noise * (0.5 if "embed" in label else weight.shape[-1] ** -0.5))
+    for adjust in adjustments:
+        adjust(model)
     copy.deepcopy(model).to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
-    for weight in model.parameters():
+    for weight in weights.values():
         weight.copy_(weight.to(getattr(torch, dtype)))
     backend, options = _word_piece_tokenizer() if "bert" in name else _byte_level_tokenizer()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)

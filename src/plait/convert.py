@@ -9,7 +9,7 @@ from plait.errors import FileError, InputError, UnsupportedError
 from plait.formats import open_checkpoint
 from plait.models import describe, recognise
 from plait.models.weights import Recode
-from plait.quant.layouts import BF16, F16, F32, FLOATS, Q4_0, Q8_0, Layout
+from plait.quant.layouts import BF16, F16, F32, FLOATS, MXFP4, Q4_0, Q8_0, Layout
 from plait.quant.tensor import Tensor
 
 # The types that a file can be written in, with their numbers in `general.file_type`.
@@ -33,7 +33,8 @@ def _recoder(layout: Layout, leftover: Layout | None = None) -> Recode:
         # Four bits in the head cost far more accuracy than they save; llama.cpp spares it too.
         if wanted == Q4_0 and tensor.name in ("token_embd.weight", "output.weight"):
             wanted = Q8_0
-        if tensor.layout == wanted:
+        # Models are published with their experts in MXFP4, so those are the originals.
+        if tensor.layout in (wanted, MXFP4):
             return tensor
         if tensor.layout not in FLOATS:
             raise UnsupportedError(
@@ -85,4 +86,4 @@ def convert(
         metadata |= gguf_metadata(checkpoint.path)
         if description.tag_count:
             metadata["tokenizer.ggml.token_type_count"] = description.tag_count
-    write_gguf(path, metadata, tensors, progress)
+    write_gguf(path, metadata, tensors | description.skipped, progress)

@@ -6,13 +6,9 @@ import pytest
 
 from plait.convert import convert
 from tests.models.running import TOLERANCE, every_row, reference, tokens
-from tests.tiny import DECODERS, EMBEDDERS, RERANKERS, WIDTH, nmse
+from tests.tiny import DECODERS, DIFFERENT_THERE, EMBEDDERS, RERANKERS, WIDTH, nmse
 
 pytestmark = pytest.mark.peer
-
-# Here llama.cpp departs from transformers. It reads no window for these architectures and none of YaRN's finer
-# settings, and gives interleaved M-RoPE's leftover frequencies to the fourth axis, not to time.
-DIFFERENT_THERE = {"mistral", "qwen2-window", "qwen3vl-uneven"}
 
 
 def peer(path, **settings):

@@ -26,6 +26,8 @@ _HARMLESS = (
     *(f"rope.scaling.yarn_{name}" for name in ("attn_factor", "ext_factor", "beta_fast", "beta_slow", "truncate")),
     "classifier.output_labels",
     "use_parallel_residual",
+    # A model whose layers all have experts still gives a dense width.
+    "feed_forward_length",
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
 )
@@ -49,10 +51,11 @@ class Description:
         own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
         self._settings = settings = Settings({**own, **overrides}, prefix)
         self._weights = Weights(checkpoint.tensors, recode)
-        settings.expect("expert_count", 0)
-        settings.expect("expert_used_count", 0)
 
         parts = Parts(settings, self._weights, causal=family.causal)
+        drafting = tuple(f"blk.{layer}." for layer in range(parts.layers, parts.blocks))
+        # The tensors of the blocks that predict further tokens.
+        self.skipped = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(drafting)}
         network = family.build(parts)
         self.pooling = settings.choice("pooling_type", dict(enumerate(keys.POOLINGS)), 0)
         if network.scorer:
@@ -89,9 +92,13 @@ class Description:
     def _refuse_unused(self) -> None:
         if idle := [key for key in self._settings.unread() if key in self._overrides]:
             raise UnsupportedError(f"overriding {idle[0]} would change nothing, as this model does not use it")
+        for key in self._settings.unread():
+            if key in ("expert_count", "expert_used_count"):
+                self._settings.expect(key, 0)
         if unread := [key for key in self._settings.unread() if key not in _HARMLESS]:
             raise UnsupportedError(f"the setting {self.architecture}.{unread[0]} is not supported")
-        if unused := [name for name in self._weights.stored if name not in self._weights.taken]:
+        used = self._weights.taken | self.skipped
+        if unused := [name for name in self._weights.stored if name not in used]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.architecture} model that plait runs")
 
     def graph(self, hidden: Hidden = "none", taps: Collection[int] = (), logits: bool = True) -> Graph:

@@ -1,6 +1,7 @@
 """What a family gives the trunk, and what it is given to build that from."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,30 +25,53 @@ class Parts:
         self.weights = weights
         self.causal = settings.flag("attention.causal", causal)
         self.width = settings.integer("embedding_length")
-        self.layers = settings.integer("block_count", high=MAX_LAYERS)
+        self.blocks = settings.integer("block_count", high=MAX_LAYERS)
+        # The last blocks may predict further tokens, for drafting. They are no part of the trunk.
+        self.layers = self.blocks - settings.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
         self.context_length = settings.integer("context_length")
+        self._lists: dict[tuple[str, int | None], list[int]] = {}
+        # Where layers differ, these are the most that any has; see `at`.
         self.heads = max(self.per_layer("attention.head_count"))
-        if not self.heads:
-            settings.malformed("attention.head_count", "at least 1", 0)
+        self.key_heads = max(self.per_layer("attention.head_count_kv", self.heads))
+        self._check_heads()
         self.key_width = settings.integer("attention.key_length", self.width // self.heads, high=MAX_HEAD_WIDTH)
         self.value_width = settings.integer("attention.value_length", self.key_width, high=MAX_HEAD_WIDTH)
 
+    def _check_heads(self) -> None:
+        if not self.heads:
+            self.settings.malformed("attention.head_count", "at least 1", self.heads)
+        if not self.key_heads or self.heads % self.key_heads:
+            self.settings.malformed("attention.head_count_kv", f"a divisor of {self.heads}", self.key_heads)
+
     def per_layer(self, key: str, default: int | None = None) -> list[int]:
-        """A count that a file gives once, or for each layer. It is 0 in a layer that has no use for it."""
-        settings = self.settings
-        if not isinstance(settings.get(key, default), list):
-            return [settings.integer(key, default, low=0)] * self.layers
-        counts = settings.items(key, int, count=settings.integer("block_count"))
-        if min(counts) < 0:
-            settings.malformed(key, "a count for each layer", counts)
-        return counts
+        """A count or flag that is given once, or as a list with an item for each layer. It may be 0."""
+        if (key, default) not in self._lists:
+            value = self.settings.get(key, default)
+            if not isinstance(value, list):
+                value = [self.settings.integer(key, default, low=0)] * self.layers
+            elif len(value) not in (self.layers, self.blocks) or not all(isinstance(n, int) and n >= 0 for n in value):
+                self.settings.malformed(key, f"a whole number, or a list of {self.blocks}", value)
+            self._lists[key, default] = value[: self.layers]
+        return self._lists[key, default]
+
+    def at(self, layer: int) -> "Parts":
+        """A copy with the head counts of a layer that has attention."""
+        parts = copy(self)
+        parts.heads = self.per_layer("attention.head_count")[layer]
+        parts.key_heads = self.per_layer("attention.head_count_kv", parts.heads)[layer]
+        parts._check_heads()
+        return parts
 
 
 class Layer(NamedTuple):
-    """`mix` lets rows see each other. `feed` treats each row alone, so the trunk may drop rows between the two."""
+    """`mix` lets rows see each other. `feed` treats each row alone, so the trunk may drop rows between the two.
 
-    mix: Block
-    feed: Block
+    Either may be missing. `finish` comes last, and takes the rows and the layer's share of `Network.side`.
+    """
+
+    mix: Block | None = None
+    feed: Block | None = None
+    finish: Callable[[Node, Node], Node] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,8 +81,14 @@ class Network:
     layers: Sequence[Layer]
     positions: Tensor | None = None  # a learned row for each position, added to the input
     tags: Tensor | None = None  # the same for each tag
+    token_scale: float = 1.0  # of token rows, and not of embedding rows
+    input_scale: float = 1.0  # of both
     input_norm: Block | None = None
+    side: Callable[[Node], Sequence[Node]] | None = None  # from the first layer's input, a second input for each
     output_norm: Block | None = None
+    hidden_before_norm: bool = False  # whether hidden states are taken before `output_norm`
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # a logit x becomes cap * tanh(x / cap)
     pool: Block | None = None  # mixes rows once more, for the scorer alone
     scorer: Block | None = None  # a reranker's head, in place of the vocabulary's
     multi_axis: bool = False

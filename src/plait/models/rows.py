@@ -1,19 +1,46 @@
 """Tensors made of another tensor's rows, read only when they are asked for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.errors import FileError
 from plait.quant.tensor import Tensor
 
 
 def cut(tensor: Tensor, first: int, count: int) -> Tensor:
-    """`count` rows of a matrix, or elements of a vector, from `first` on."""
+    """`count` rows of a matrix or of each matrix in a stack, or elements of a vector, from `first` on."""
     name = f"{tensor.name}[{first}:{first + count}]"
     if len(tensor.shape) == 1:
         return Tensor.of(name, tensor.floats()[first : first + count])
+    if len(tensor.shape) == 3:
+        height = tensor.shape[1]
+        return stack(name, [_span(tensor, name, i * height + first, count) for i in range(tensor.shape[0])])
+    return _span(tensor, name, first, count)
+
+
+def _span(tensor: Tensor, name: str, first: int, count: int) -> Tensor:
     return Tensor(name, tensor.layout, (count, tensor.width), lambda lo, hi: tensor.read(first + lo, first + hi))
+
+
+def stack(name: str, members: Sequence[Tensor]) -> Tensor:
+    """Tensors of one shape and type, along a new first axis."""
+    model = members[0]
+    for member in members:
+        if (member.layout, member.shape) != (model.layout, model.shape):
+            raise FileError(f"tensors {model.name} and {member.name} differ in type or shape")
+    height = model.rows
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        pieces = [
+            members[i].read(max(start - i * height, 0), min(stop - i * height, height))
+            for i in range(start // height, -(-stop // height))
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([model.read(0, 0), *pieces])
+
+    return Tensor(name, model.layout, (len(members), *model.shape), read)
 
 
 def reorder(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from plait.graph.graph import Graph
-from plait.graph.ops import Crop, Linear, Lookup, Node
+from plait.graph.ops import Activate, Crop, Linear, Lookup, Node
 from plait.models.family import Block, Network, Parts
 
 Hidden = Literal["none", "outputs", "all"]
@@ -21,11 +21,11 @@ class Trunk:
         if self.generates or untied:
             weight = parts.weights.matrix("output.weight", self.table.rows, parts.width) if untied else self.table
             bias = parts.weights.optional_vector("output.bias", self.table.rows)
-            self.head = lambda x: Linear(x, weight, bias)
+            self.head = lambda x: _capped(Linear(x, weight, bias) * network.logit_scale, network.logit_cap)
 
     def _input(self) -> Node:
         network = self.network
-        x: Node = Lookup(self.table)
+        x = Lookup(self.table, scale=network.token_scale) * network.input_scale
         if network.tags:
             x += Lookup(network.tags, "tag")
         if network.positions:
@@ -39,18 +39,29 @@ class Trunk:
         crop_at = None if hidden == "all" or pool else len(network.layers) - 1
         outputs: dict[str, Node] = {}
         x = self._input()
+        sides = network.side(x) if network.side else ()
         for index, layer in enumerate(network.layers):
             if index in taps:
                 outputs[f"tap.{index}"] = x
-            x = layer.mix(x)
-            x = layer.feed(Crop(x) if index == crop_at else x)
-        if network.output_norm:
-            x = network.output_norm(x)
+            if layer.mix:
+                x = layer.mix(x)
+            if index == crop_at:
+                x = Crop(x)
+            if layer.feed:
+                x = layer.feed(x)
+            if layer.finish:
+                x = layer.finish(x, Crop(sides[index]) if x.cropped else sides[index])
+        before, x = x, network.output_norm(x) if network.output_norm else x
         if hidden != "none":
-            outputs["hidden"] = x if hidden == "all" else _cropped(x)
+            states = before if network.hidden_before_norm else x
+            outputs["hidden"] = states if hidden == "all" else _cropped(states)
         if head:
             outputs["logits"] = head(_cropped(pool(x) if pool else x))
         return Graph(outputs)
+
+
+def _capped(x: Node, cap: float) -> Node:
+    return Activate("tanh", x * (1 / cap)) * cap if cap else x
 
 
 def _cropped(x: Node) -> Node:

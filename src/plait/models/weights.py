@@ -36,21 +36,32 @@ class Weights:
         if tensor.shape != shape:
             raise FileError(f"tensor {tensor.name} is {list(tensor.shape)}, but the settings call for {list(shape)}")
 
-    def vector(self, name: str, width: int) -> Tensor:
+    def array(self, name: str, *shape: int) -> Tensor:
+        """A small tensor of floats, which is never recoded."""
         tensor = self._find(name, FLOATS)
-        self._check(tensor, width)
+        self._check(tensor, *shape)
         return self.taken.setdefault(name, tensor)
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return self.array(name, width)
 
     def optional_vector(self, name: str, width: int) -> Tensor | None:
         return self.vector(name, width) if name in self else None
 
     def matrix(self, name: str, rows: int | None, width: int, *, exact: bool = False) -> Tensor:
         """`rows` may be left to the file. An `exact` matrix is too small or too sensitive to be recoded."""
+        return self._take(name, (rows or self._find(name, LAYOUTS).rows, width), exact)
+
+    def stack(self, name: str, count: int, rows: int, width: int, *, exact: bool = False) -> Tensor:
+        """`count` matrices, such as one for each expert."""
+        return self._take(name, (count, rows, width), exact)
+
+    def _take(self, name: str, shape: tuple[int, ...], exact: bool) -> Tensor:
         if name not in self.taken:
             tensor = self._find(name, LAYOUTS)
-            if len(tensor.shape) == 1:
+            if (1, *tensor.shape) == shape:
                 # GGUF drops a leading axis of one.
-                tensor = replace(tensor, shape=(1, tensor.width))
-            self._check(tensor, rows or tensor.rows, width)
+                tensor = replace(tensor, shape=shape)
+            self._check(tensor, *shape)
             self.taken[name] = self._recode(tensor) if self._recode and not exact else tensor
         return self.taken[name]

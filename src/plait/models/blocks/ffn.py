@@ -1,9 +1,10 @@
 """The feed-forward network."""
 
+from collections.abc import Callable
 from types import MappingProxyType
 from typing import Literal
 
-from plait.graph.ops import Activate, Activation
+from plait.graph.ops import Activate, Activation, Node
 from plait.models.blocks.linear import projection, unfused
 from plait.models.family import Block, Parts
 
@@ -16,25 +17,43 @@ ACTIVATIONS: MappingProxyType[str, Activation] = MappingProxyType(
         "gelu_new": "gelu_tanh",
         "gelu_pytorch_tanh": "gelu_tanh",
         "relu": "relu",
+        "relu2": "relu_squared",
         "tanh": "tanh",
     }
 )
 
 
-def feed_forward(parts: Parts, layer: int, activation: str, gate: Literal["own", "fused"] | None = "own") -> Block:
-    """down(activation(gate(x)) * up(x)), or down(activation(up(x))). A fused gate is the first half of `ffn_up`.
+# A family's own way to join the gate's result and up's.
+Glu = Callable[[Node, Node], Node]
 
-    `activation` is the family's usual one; a file may name another.
-    """
-    name, weights = f"blk.{layer}.ffn", parts.weights
+
+def activator(parts: Parts, activation: str | Glu) -> Callable[[Node | None, Node], Node]:
+    """activation(gate) * up, or activation(up) with no gate. A named activation is a default that a file may replace."""
+    if not isinstance(activation, str):
+        return lambda gate, up: activation(gate or up, up)
     kind = parts.settings.choice("hidden_activation", ACTIVATIONS, activation)
-    inner = parts.settings.integer("feed_forward_length")
-    down = projection(weights, f"{name}_down", inner, parts.width)
+    return lambda gate, up: Activate(kind, gate) * up if gate else Activate(kind, up)
+
+
+def feed_forward(
+    parts: Parts,
+    layer: int,
+    activation: str | Glu = "silu",
+    gate: Literal["own", "fused"] | None = "own",
+    *,
+    suffix: str = "",
+    inner: int | None = None,
+) -> Block:
+    """down(activation(gate(x)) * up(x)), or down(activation(up(x))). A fused gate is the first half of `ffn_up`."""
+    name, weights, activate = f"blk.{layer}.ffn", parts.weights, activator(parts, activation)
+    if not (inner := inner or parts.per_layer("feed_forward_length")[layer]):
+        parts.settings.malformed("feed_forward_length", f"at least 1 in layer {layer}", inner)
+    down = projection(weights, f"{name}_down{suffix}", inner, parts.width)
     if gate == "fused":
-        opening, up = unfused(weights, f"{name}_up", parts.width, (inner, inner))
+        opening, up = unfused(weights, f"{name}_up{suffix}", parts.width, (inner, inner))
     else:
-        up = projection(weights, f"{name}_up", parts.width, inner)
+        up = projection(weights, f"{name}_up{suffix}", parts.width, inner)
         if gate is None:
-            return lambda x: down(Activate(kind, up(x)))
-        opening = projection(weights, f"{name}_gate", parts.width, inner)
-    return lambda x: down(Activate(kind, opening(x)) * up(x))
+            return lambda x: down(activate(None, up(x)))
+        opening = projection(weights, f"{name}_gate{suffix}", parts.width, inner)
+    return lambda x: down(activate(opening(x), up(x)))

@@ -1,9 +1,10 @@
 """How a family says what its Hugging Face checkpoints look like."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from plait.errors import FileError
 from plait.formats.settings import Settings
 from plait.quant.tensor import Tensor
 
@@ -16,6 +17,11 @@ class Draft:
     tensors: dict[str, Tensor]
     settings: dict[str, Any] = field(default_factory=dict)
 
+    def add(self, name: str, tensor: Tensor) -> None:
+        if name in self.tensors:
+            raise FileError(f"tensor {name} is stored twice, under different names")
+        self.tensors[name] = replace(tensor, name=name)
+
     def is_a(self, suffix: str) -> bool:
         """Whether the checkpoint was saved from a class whose name ends so."""
         return any(name.endswith(suffix) for name in self.config.items("architectures", str, []))
@@ -27,6 +33,8 @@ class Source:
 
     model_type: str
     # Module -> GGUF tensor, both without ".weight" or ".bias", and with {} for a layer's number.
+    # Modules with one more {} than their target are stacked by it. A parameter that is neither a weight nor a bias
+    # is listed by its whole name, and so is its target.
     names: Mapping[str, str]
     # Fills in a draft's settings, and changes the tensors that GGUF stores differently.
     translate: Callable[[Draft], None]
@@ -37,3 +45,5 @@ class Source:
     ignored: str = r".*rotary_emb\.inv_freq"
     # A key that older files use -> today's.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # The values of `quant_method` that `translate` understands.
+    quantized: tuple[str, ...] = ()

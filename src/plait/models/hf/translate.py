@@ -1,9 +1,11 @@
 """Turns a Hugging Face checkpoint into the GGUF file that it would convert to. Matrices stay in their files."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from plait.errors import FileError, UnsupportedError
@@ -15,28 +17,42 @@ from plait.models.families import FAMILIES
 from plait.models.family import Family
 from plait.models.hf.sentence_transformers import embedding_keys
 from plait.models.hf.source import Draft, Source
+from plait.models.rows import stack
 from plait.quant.tensor import Tensor
 
 _LABEL = "config.json's "
-_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
+# The first BERT checkpoints name their norms' tensors after the paper's letters.
+_KINDS = MappingProxyType({"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"})
 
 
-def _renamed(source: Source, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    result = {}
+def _target(source: Source, pattern: str) -> str | None:
+    module, _, kind = pattern.rpartition(".")
+    if module in source.names and kind in _KINDS:
+        return f"{source.names[module]}.{_KINDS[kind]}"
+    return source.names.get(pattern)
+
+
+def _rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> None:
+    config, stacks = draft.config, defaultdict[str, dict[int, Tensor]](dict)
+    # Layers that predict further tokens, for drafting, are numbered after the others.
+    drafting = config.integer("num_nextn_predict_layers", 0, low=0)
+    first = config.integer("num_hidden_layers") if drafting else 0
     for name, tensor in tensors.items():
         bare = re.sub(f"^(?:{source.prefix})", "", name)
-        if re.fullmatch(source.ignored, bare):
+        numbers = [int(number) for number in _NUMBER.findall(bare)]
+        if re.fullmatch(source.ignored, bare) or (numbers and first <= numbers[0] < first + drafting):
             continue
-        module, _, kind = _LAYER.sub("{}", bare).rpartition(".")
-        if module not in source.names or "{" in bare:
+        if not (target := _target(source, _NUMBER.sub("{}", bare))) or "{" in bare:
             raise UnsupportedError(f"tensor {name} is no part of the {source.model_type} model that plait runs")
-        # The first BERT checkpoints name their norms' tensors after the paper's letters.
-        kind = {"gamma": "weight", "beta": "bias"}.get(kind, kind)
-        target = f"{source.names[module].format(*_LAYER.findall(bare))}.{kind}"
-        if target in result:
-            raise FileError(f"tensor {name} is stored twice, under different names")
-        result[target] = replace(tensor, name=target)
-    return result
+        if len(numbers) > target.count("{}"):
+            stacks[target.format(*numbers)][numbers[-1]] = tensor
+        else:
+            draft.add(target.format(*numbers), tensor)
+    for name, members in stacks.items():
+        if missing := set(range(len(members))) - set(members):
+            raise FileError(f"expert {min(missing)} of tensor {name} is missing")
+        draft.add(name, stack(name, [members[number] for number in sorted(members)]))
 
 
 def _config(source: Source, given: Mapping[str, Any]) -> Settings:
@@ -63,18 +79,19 @@ def _sampling_keys(folder: Path) -> dict[str, Any]:
 def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
     """The kind of model that a config.json describes. This can refuse one before its weights are at hand."""
     config = Settings(values, _LABEL)
-    for key in ("quantization_config", "quantization"):
-        if key in config:
-            method = config.section(key).text("quant_method", key)
-            raise UnsupportedError(f"weights quantized with {method!r} are not supported; use the original or a GGUF")
     sources = {source.model_type: (family, source) for family in FAMILIES.values() for source in family.sources}
-    return config.choice("model_type", sources)
+    family, source = config.choice("model_type", sources)
+    for key in ("quantization_config", "quantization"):
+        if key in config and (method := config.section(key).text("quant_method", key)) not in source.quantized:
+            raise UnsupportedError(f"weights quantized with {method!r} are not supported; use the original or a GGUF")
+    return family, source
 
 
 def translate(checkpoint: Checkpoint) -> Checkpoint:
     """The result has no tokenizer keys."""
     family, source = recognise(checkpoint.metadata)
-    draft = Draft(_config(source, checkpoint.metadata), _renamed(source, checkpoint.tensors))
+    draft = Draft(_config(source, checkpoint.metadata), {})
+    _rename(source, checkpoint.tensors, draft)
     source.translate(draft)
     pooling, embedding = embedding_keys(checkpoint.path)
     if pooling:

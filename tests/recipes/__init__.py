@@ -1,0 +1,25 @@
+"""Recipes for tiny models. tests/tiny.py gathers these from every module here:
+
+- DECODERS, EMBEDDERS, RERANKERS: name -> the class in transformers, its config and, if the random weights need
+  adjusting, a function of the model.
+- DIFFERENT_THERE: the names of the recipes for which llama.cpp departs from transformers.
+- HIDDEN_BEFORE_NORM: those whose hidden states are taken before the last norm.
+"""
+
+VOCAB = 320
+WIDTH = 128
+LAYERS = 3
+
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": WIDTH,
+    "intermediate_size": 160,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+}
+DECODER = {**SIZES, "num_key_value_heads": 2, "rms_norm_eps": 0.01, "bos_token_id": None, "eos_token_id": 2}
+
+
+def rope(kind="default", **more):
+    return {**DECODER, "rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **more}}
