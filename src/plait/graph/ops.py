@@ -63,11 +63,12 @@ class Node:
 class Lookup(Node):
     """`scale` times the row of `table` that each row's token, time position or tag picks.
 
-    By token, an embedding row is passed through as it is, unscaled. The runtime checks that indices are in range.
+    By token, an embedding row is passed through as it is, unscaled; with "token_or_first" it picks row 0.
+    The runtime checks that indices are in range.
     """
 
     table: Tensor
-    by: Literal["token", "position", "tag"] = "token"
+    by: Literal["token", "token_or_first", "position", "tag"] = "token"
     scale: float = 1.0
 
     def check(self) -> None:
@@ -112,7 +113,7 @@ class Norm(Node):
         require_shape(self.bias, group)
 
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu_squared", "sigmoid", "tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu_squared", "sigmoid", "tanh", "softplus", "exp"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -43,13 +43,20 @@ def lookup(
     *,
     layout: Layout,
     width: int,
+    passes: bool,
 ) -> None:
-    """Unpack the row of `table` that `indices[item * stride]` names. Index -1 - i is row i of `embeddings`."""
+    """Unpack the row of `table` that `indices[item * stride]` names.
+
+    Index -1 - i is row i of `embeddings` if it `passes` them through, and else the table's first row.
+    """
     form, panel = format_of(layout, k.isa), k.isa.panel
     index = indices[k.item * stride].to(i64)
-    with k.when(index < 0):
-        for column, lanes in k.chunks(width):
-            out[column] = embeddings.load((-1 - index) * width + column, lanes)
+    if passes:
+        with k.when(index < 0):
+            for column, lanes in k.chunks(width):
+                out[column] = embeddings.load((-1 - index) * width + column, lanes)
+    else:
+        index = index.max(0)
     with k.when(index >= 0):
         for block in k.range(blocks):
             source = table + (index // panel * blocks + block) * (panel * form.block_bytes)
