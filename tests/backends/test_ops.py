@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "tanh": np.tanh,
+    "softplus": lambda x: np.logaddexp(0, x),
 }
 
 

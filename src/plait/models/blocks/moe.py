@@ -95,6 +95,15 @@ def experts(
     return lambda x, route: Blend(down(activate(gate(x, route), up(x, route)), route), route)
 
 
+def _narrowed(
+    parts: Parts, layer: int, width: int, routed: Callable[[Node, Route], Node]
+) -> Callable[[Node, Route], Node]:
+    """Experts that work on a projection of the row."""
+    down = projection(parts.weights, f"blk.{layer}.ffn_latent_down", parts.width, width)
+    up = projection(parts.weights, f"blk.{layer}.ffn_latent_up", width, parts.width)
+    return lambda x, route: up(routed(down(x), route))
+
+
 def shared_experts(parts: Parts, layer: int, activation: str | Glu = "silu", *, gated: bool = True) -> Block | None:
     """One FFN as wide as all the shared experts together, times a sigmoid gate if the file has one."""
     settings, weights, name = parts.settings, parts.weights, f"blk.{layer}.ffn"
@@ -127,7 +136,10 @@ def mixture(
     if not sparse or layer < settings.integer("leading_dense_block_count", 0, low=0):
         return feed_forward(parts, layer, activation, "own" if gated else None)
     route = router(parts, layer, score=score, normalize=normalize, group_best=group_best)
-    routed = experts(parts, layer, activation, gated=gated)
+    latent = settings.integer("moe_latent_size", 0, low=0)
+    routed = experts(parts, layer, activation, gated=gated, width=latent)
+    if latent:
+        routed = _narrowed(parts, layer, latent, routed)
     if shared := shared_experts(parts, layer, activation, gated=gated):
         return lambda x: routed(x, route(x)) + shared(x)
     return lambda x: routed(x, route(x))

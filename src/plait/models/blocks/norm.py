@@ -9,6 +9,11 @@ from plait.quant.tensor import Tensor
 _EPS, _RMS_EPS = "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"
 
 
+def _eps(parts: Parts, key: str, other: str) -> float:
+    """llama.cpp's converter files ModernBERT's and Nemotron's epsilons under the other kind of norm."""
+    return parts.settings.number(other if key not in parts.settings and other in parts.settings else key)
+
+
 def _norm(parts: Parts, name: str, width: int, eps: float, center: bool) -> Block:
     weight = parts.weights.vector(f"{name}.weight", width)
     bias = parts.weights.optional_vector(f"{name}.bias", width)
@@ -17,19 +22,17 @@ def _norm(parts: Parts, name: str, width: int, eps: float, center: bool) -> Bloc
 
 def rms_norm(parts: Parts, name: str, width: int | None = None) -> Block:
     """Over the whole row, or over each run of `width` columns."""
-    return _norm(parts, name, width or parts.width, parts.settings.number(_RMS_EPS), center=False)
+    return _norm(parts, name, width or parts.width, _eps(parts, _RMS_EPS, _EPS), center=False)
 
 
 def plain_norm(parts: Parts, width: int) -> Block:
     """An RMS norm with no weights."""
-    ones, eps = Tensor.of("ones", np.ones(width)), parts.settings.number(_RMS_EPS)
+    ones, eps = Tensor.of("ones", np.ones(width)), _eps(parts, _RMS_EPS, _EPS)
     return lambda x: Norm(x, ones, eps)
 
 
 def layer_norm(parts: Parts, name: str) -> Block:
-    # llama.cpp's converter files ModernBERT's epsilon under the other key.
-    key = _RMS_EPS if _EPS not in parts.settings and _RMS_EPS in parts.settings else _EPS
-    return _norm(parts, name, parts.width, parts.settings.number(key), center=True)
+    return _norm(parts, name, parts.width, _eps(parts, _EPS, _RMS_EPS), center=True)
 
 
 def pre_norm(norm: Block | None, block: Block) -> Block:

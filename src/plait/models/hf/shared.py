@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from types import MappingProxyType
 
 from plait.errors import FileError
+from plait.formats.settings import Settings
 from plait.models import keys
 from plait.models.family import MAX_HEAD_WIDTH, MAX_LAYERS
 from plait.models.hf.rope import translate_rope
@@ -30,7 +31,8 @@ DECODER_NAMES = MappingProxyType(
 )
 
 
-def translate_sizes(draft: Draft) -> None:
+def translate_sizes(draft: Draft, inner: int | None = None) -> None:
+    """`inner` is the FFN's width, for a config that does not give it in the usual way."""
     config = draft.config
     width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     head_width = config.integer("head_dim", width // heads, high=MAX_HEAD_WIDTH)
@@ -39,7 +41,7 @@ def translate_sizes(draft: Draft) -> None:
             "context_length": config.integer("max_position_embeddings"),
             "embedding_length": width,
             "block_count": config.integer("num_hidden_layers", high=MAX_LAYERS),
-            "feed_forward_length": config.integer("intermediate_size"),
+            "feed_forward_length": inner or config.integer("intermediate_size"),
             "attention.head_count": heads,
             "attention.head_count_kv": config.integer("num_key_value_heads", heads),
             "attention.key_length": head_width,
@@ -61,7 +63,7 @@ def translate_windows(draft: Draft, size: int, sliding: Sequence[bool]) -> None:
         draft.settings["attention.sliding_window_pattern"] = list(sliding)
 
 
-def _translate_head(draft: Draft) -> None:
+def translate_head(draft: Draft) -> None:
     """GGUF ties the head to the table by leaving it out."""
     table, head = draft.tensors.get("token_embd.weight"), draft.tensors.get("output.weight")
     if draft.config.flag("tie_word_embeddings", False):
@@ -74,12 +76,13 @@ def _translate_head(draft: Draft) -> None:
         draft.settings["pooling_type"] = keys.POOLINGS.index("last")
 
 
-def translate_decoder(draft: Draft) -> None:
+def translate_decoder(draft: Draft, *, rope: Settings | None = None, partial: float | None = None) -> None:
+    """`rope` and `partial` are for `translate_rope`."""
     config = draft.config
     config.expect("hidden_act", "silu", "swish")
     translate_sizes(draft)
-    translate_rope(draft)
-    _translate_head(draft)
+    translate_rope(draft, rope, partial=partial)
+    translate_head(draft)
     draft.settings["attention.layer_norm_rms_epsilon"] = config.number("rms_norm_eps", 1e-6)
     if not config.flag("is_causal", True):
         draft.settings["attention.causal"] = False

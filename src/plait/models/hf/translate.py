@@ -79,8 +79,11 @@ def _sampling_keys(folder: Path) -> dict[str, Any]:
 def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
     """The kind of model that a config.json describes. This can refuse one before its weights are at hand."""
     config = Settings(values, _LABEL)
-    sources = {source.model_type: (family, source) for family in FAMILIES.values() for source in family.sources}
-    family, source = config.choice("model_type", sources)
+    sources = defaultdict[str, list[tuple[Family, Source]]](list)
+    for family in FAMILIES.values():
+        for source in family.sources:
+            sources[source.model_type].append((family, source))
+    family, source = next(pair for pair in config.choice("model_type", sources) if pair[1].applies(config))
     for key in ("quantization_config", "quantization"):
         if key in config and (method := config.section(key).text("quant_method", key)) not in source.quantized:
             raise UnsupportedError(f"weights quantized with {method!r} are not supported; use the original or a GGUF")

@@ -36,6 +36,13 @@ def tanh(k: Kernel, x: Value) -> Value:
     return 2 * sigmoid(k, 2 * x) - 1
 
 
+def softplus(k: Kernel, x: Value) -> Value:
+    """log(1 + e**x), by the series of log(1 + u) = 2 atanh(u / (2 + u)) for u up to 1."""
+    u = exp(k, -abs(x))
+    z = u / (2 + u)
+    return k.fma(z, polynomial(k, z * z, [2 / (2 * n + 1) for n in range(7)]), x.max(0))
+
+
 def normal_cdf(k: Kernel, x: Value) -> Value:
     """By formula 7.1.26 of Abramowitz and Stegun, to within 1e-7."""
     t = 1 / k.fma(abs(x), 0.3275911 / math.sqrt(2), 1)

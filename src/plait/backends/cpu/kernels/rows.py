@@ -59,6 +59,8 @@ def activate(k: Kernel, x: Row, out: Row, *, width: int, kind: str) -> None:
         "relu_squared": lambda v: v.max(0) * v,
         "sigmoid": lambda v: numerics.sigmoid(k, v),
         "tanh": lambda v: numerics.tanh(k, v),
+        "softplus": lambda v: numerics.softplus(k, v),
+        "exp": lambda v: numerics.exp(k, v.min(80)),
     }
     for column, lanes in k.chunks(width, 2 * k.isa.lanes):
         out[column] = functions[kind](x.load(column, lanes))
