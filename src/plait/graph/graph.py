@@ -1,9 +1,11 @@
 """A traced model: its nodes in an order that can run, and the results that it hands back."""
 
 from collections.abc import Mapping
+from dataclasses import fields, replace
 
 from plait.graph.experts import ExpertLinear
-from plait.graph.ops import Linear, Lookup, Node, Remember
+from plait.graph.ops import Linear, Lookup, Node
+from plait.graph.state import State
 
 
 class Graph:
@@ -19,7 +21,17 @@ class Graph:
             else:
                 done[stack.pop()] = None
         self.nodes = tuple(done)
-        self.states = tuple(dict.fromkeys(node.state for node in done if isinstance(node, Remember)))
+        declared = (getattr(node, "state", None) for node in done)
+        self.states = tuple(dict.fromkeys(state for state in declared if isinstance(state, State)))
         # The tensors that a backend packs for its products.
         weighted = (node for node in done if isinstance(node, Lookup | Linear | ExpertLinear))
         self.matrices = tuple(dict.fromkeys(n.table if isinstance(n, Lookup) else n.weight for n in weighted))
+
+    def substituted(self, old: Node, new: Node) -> "Graph":
+        """The same graph, over the same tensors, with one node in place of another."""
+        copies = {old: new}
+        for node in self.nodes:
+            inputs = {field.name: getattr(node, field.name) for field in fields(node)}
+            if changes := {name: copies[x] for name, x in inputs.items() if isinstance(x, Node) and x in copies}:
+                copies[node] = replace(node, **changes)
+        return Graph({name: copies.get(node, node) for name, node in self.outputs.items()})

@@ -1,6 +1,7 @@
 """A checkpoint, understood: the model's facts, and its graphs."""
 
 from collections.abc import Collection, Mapping
+from copy import copy
 from functools import cached_property
 from typing import Any, get_args
 
@@ -10,7 +11,7 @@ from plait.formats.settings import Settings
 from plait.graph.graph import Graph
 from plait.models import keys
 from plait.models.families import FAMILIES
-from plait.models.family import Parts
+from plait.models.family import LongRope, Parts
 from plait.models.fingerprint import fingerprint
 from plait.models.hf.translate import translate
 from plait.models.trunk import Hidden, Trunk
@@ -66,6 +67,7 @@ class Description:
             self.pooling = "mean"
         self._trunk = Trunk(parts, network, embedder=self.pooling != "none")
         self._graphs: dict[tuple[Hidden, frozenset[int], bool], Graph] = {}
+        self._stretch: LongRope | None = None
         self.max_position = network.positions.rows if network.positions else None
         if keys.MAX_POSITION in settings and not network.positions:
             self.max_position = settings.integer(keys.MAX_POSITION)
@@ -75,6 +77,10 @@ class Description:
         self.width = self.input_width = parts.width
         self.layers = parts.layers
         self.context_length = parts.context_length
+        # The size of a context that is given none.
+        self.usual_size = (
+            min(network.long_rope.length, parts.context_length) if network.long_rope else parts.context_length
+        )
         self.causal = parts.causal
         self.generates = self._trunk.generates
         self.multi_axis = network.multi_axis
@@ -98,7 +104,8 @@ class Description:
         if unread := [key for key in self._settings.unread() if key not in _HARMLESS]:
             raise UnsupportedError(f"the setting {self.architecture}.{unread[0]} is not supported")
         used = self._weights.taken | self.skipped
-        if unused := [name for name in self._weights.stored if name not in used]:
+        idle_tensors = tuple(self._trunk.network.idle)
+        if unused := [name for name in self._weights.stored if name not in used and not name.startswith(idle_tensors)]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.architecture} model that plait runs")
 
     def graph(self, hidden: Hidden = "none", taps: Collection[int] = (), logits: bool = True) -> Graph:
@@ -109,8 +116,23 @@ class Description:
             raise InputError(f"cannot tap layer {wrong[0]!r}: the model's layers are 0 to {self.layers - 1}")
         key = (hidden, frozenset(taps), logits)
         if key not in self._graphs:
-            self._graphs[key] = self._trunk.trace(*key)
+            graph, stretch = self._trunk.trace(*key), self._stretch
+            self._graphs[key] = graph.substituted(stretch.short, stretch.long) if stretch else graph
         return self._graphs[key]
+
+    def for_size(self, size: int) -> "Description":
+        """The model as a context of `size` rows runs it. Only LongRoPE depends on that."""
+        long_rope = self._trunk.network.long_rope
+        return self._stretched if long_rope and size > long_rope.length and not self._stretch else self
+
+    @cached_property
+    def _stretched(self) -> "Description":
+        other = copy(self)
+        other._stretch, other._graphs = self._trunk.network.long_rope, {}
+        # Keys that the other factors rotated are of no use here, so saved sequences must tell the two apart.
+        other._overrides = {**self._overrides, "rope.factors": "long"}
+        vars(other).pop("fingerprint", None)
+        return other
 
     @cached_property
     def fingerprint(self) -> str:

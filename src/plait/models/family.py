@@ -1,12 +1,11 @@
 """What a family gives the trunk, and what it is given to build that from."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from plait.formats.settings import Settings
-from plait.graph.ops import Node
+from plait.graph.ops import Angles, Node
 from plait.models.hf.source import Source
 from plait.models.weights import Weights
 from plait.quant.tensor import Tensor
@@ -30,18 +29,12 @@ class Parts:
         self.layers = self.blocks - settings.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
         self.context_length = settings.integer("context_length")
         self._lists: dict[tuple[str, int | None], list[int]] = {}
-        # Where layers differ, these are the most that any has; see `at`.
+        # Where layers differ, this is the most that any has.
         self.heads = max(self.per_layer("attention.head_count"))
-        self.key_heads = max(self.per_layer("attention.head_count_kv", self.heads))
-        self._check_heads()
+        if not self.heads:
+            settings.malformed("attention.head_count", "at least 1", self.heads)
         self.key_width = settings.integer("attention.key_length", self.width // self.heads, high=MAX_HEAD_WIDTH)
         self.value_width = settings.integer("attention.value_length", self.key_width, high=MAX_HEAD_WIDTH)
-
-    def _check_heads(self) -> None:
-        if not self.heads:
-            self.settings.malformed("attention.head_count", "at least 1", self.heads)
-        if not self.key_heads or self.heads % self.key_heads:
-            self.settings.malformed("attention.head_count_kv", f"a divisor of {self.heads}", self.key_heads)
 
     def per_layer(self, key: str, default: int | None = None) -> list[int]:
         """A count or flag that is given once, or as a list with an item for each layer. It may be 0."""
@@ -54,14 +47,6 @@ class Parts:
             self._lists[key, default] = value[: self.layers]
         return self._lists[key, default]
 
-    def at(self, layer: int) -> "Parts":
-        """A copy with the head counts of a layer that has attention."""
-        parts = copy(self)
-        parts.heads = self.per_layer("attention.head_count")[layer]
-        parts.key_heads = self.per_layer("attention.head_count_kv", parts.heads)[layer]
-        parts._check_heads()
-        return parts
-
 
 class Layer(NamedTuple):
     """`mix` lets rows see each other. `feed` treats each row alone, so the trunk may drop rows between the two.
@@ -72,6 +57,14 @@ class Layer(NamedTuple):
     mix: Block | None = None
     feed: Block | None = None
     finish: Callable[[Node, Node], Node] | None = None
+
+
+class LongRope(NamedTuple):
+    """The network is built with `short`. A context of more than `length` rows uses `long` in its place."""
+
+    length: int
+    short: Angles
+    long: Angles
 
 
 @dataclass(frozen=True)
@@ -92,6 +85,8 @@ class Network:
     pool: Block | None = None  # mixes rows once more, for the scorer alone
     scorer: Block | None = None  # a reranker's head, in place of the vocabulary's
     multi_axis: bool = False
+    idle: Sequence[str] = ()  # how the names start of tensors that files may hold, but that play no part
+    long_rope: LongRope | None = None
 
 
 @dataclass(frozen=True)
@@ -102,3 +97,6 @@ class Family:
     build: Callable[[Parts], Network]
     sources: tuple[Source, ...]
     causal: bool = True
+    # For the manual's table: a remark, and the published models that have been compared with transformers.
+    notes: str = ""
+    checked: tuple[str, ...] = ()

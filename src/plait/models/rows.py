@@ -1,12 +1,14 @@
 """Tensors made of another tensor's rows, read only when they are asked for."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.errors import FileError
+from plait.errors import FileError, UnsupportedError
+from plait.quant.layouts import FLOATS
 from plait.quant.tensor import Tensor
 
 
@@ -43,6 +45,14 @@ def stack(name: str, members: Sequence[Tensor]) -> Tensor:
     return Tensor(name, model.layout, (len(members), *model.shape), read)
 
 
+def alternate(tensor: Tensor, first: int) -> Tensor:
+    """Every other row, from row 0 or 1 on, of a matrix or of each one in a stack."""
+    if len(tensor.shape) < 2 or tensor.shape[-2] % 2:
+        raise FileError(f"tensor {tensor.name} is {list(tensor.shape)}, so its rows are not in pairs")
+    shape = (*tensor.shape[:-2], tensor.shape[-2] // 2, tensor.width)
+    return replace(tensor, shape=shape, read=lambda lo, hi: np.ascontiguousarray(tensor.read(2 * lo, 2 * hi)[first::2]))
+
+
 def reorder(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
     """Row or element i is `order[i]`. A read covers all the rows between those it needs, so none should move far."""
     if len(tensor.shape) == 1:
@@ -54,6 +64,29 @@ def reorder(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
         return tensor.read(first, int(wanted.max(initial=first - 1)) + 1).take(wanted - first, axis=0)
 
     return replace(tensor, read=read)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """A float matrix, or each one in a stack, with its axes swapped."""
+    if tensor.layout not in FLOATS:
+        raise UnsupportedError(f"tensor {tensor.name} is stored as {tensor.layout}; it must be F32, F16 or BF16")
+    if len(tensor.shape) == 3:
+        count, height, _ = tensor.shape
+        return stack(tensor.name, [transposed(_span(tensor, tensor.name, i * height, height)) for i in range(count)])
+    lock, whole, served = threading.Lock(), None, 0
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        # Any row needs the whole source, which is kept until as many rows as there are have been read.
+        nonlocal whole, served
+        if start == stop:
+            return np.empty((0, tensor.layout.row_bytes(tensor.rows)), np.uint8)
+        with lock:
+            source = tensor.read(0, tensor.rows).view(f"u{tensor.layout.block_bytes}") if whole is None else whole
+            served += stop - start
+            whole, served = (source, served) if served < tensor.width else (None, 0)
+        return np.ascontiguousarray(source[:, start:stop].T).view(np.uint8)
+
+    return Tensor(tensor.name, tensor.layout, (tensor.width, tensor.rows), read)
 
 
 def identical(one: Tensor, other: Tensor) -> bool:

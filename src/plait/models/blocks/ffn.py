@@ -28,7 +28,7 @@ Glu = Callable[[Node, Node], Node]
 
 
 def activator(parts: Parts, activation: str | Glu) -> Callable[[Node | None, Node], Node]:
-    """activation(gate) * up, or activation(up) with no gate. A named activation is a default that a file may replace."""
+    """activation(gate) * up, or activation(up) with no gate. A file may replace a named activation."""
     if not isinstance(activation, str):
         return lambda gate, up: activation(gate or up, up)
     kind = parts.settings.choice("hidden_activation", ACTIVATIONS, activation)

@@ -11,6 +11,7 @@ from plait.errors import FileError
 from plait.formats.settings import Settings
 from plait.graph.ops import Angles, Node, Rotate
 from plait.models.family import Parts
+from plait.quant.tensor import Tensor
 
 Floats = NDArray[np.float64]
 AxisLayout = Literal["sectioned", "interleaved"]
@@ -34,7 +35,7 @@ def yarn_magnitude(factor: float, slope: float = 1.0) -> float:
     return 1 + 0.1 * slope * math.log(max(factor, 1))
 
 
-def _yarn_share(settings: Settings, base: float, width: int, trained: int) -> Floats:
+def _yarn_share(settings: Settings, base: float, width: int, trained: int, truncate: bool) -> Floats:
     """How far each frequency is slowed: not at all if it turns often within the trained length, fully if seldom."""
 
     def index(key: str, default: float) -> float:
@@ -42,13 +43,21 @@ def _yarn_share(settings: Settings, base: float, width: int, trained: int) -> Fl
         return width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(base))
 
     low, high = index("rope.scaling.yarn_beta_fast", 32), index("rope.scaling.yarn_beta_slow", 1)
-    if settings.flag("rope.scaling.yarn_truncate", True):
+    if settings.flag("rope.scaling.yarn_truncate", truncate):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, width - 1)
     return np.clip((np.arange(width // 2, dtype=np.float64) - low) / (high - low or 0.001), 0, 1)
 
 
-def _scaled(parts: Parts, base: float, width: int) -> tuple[Floats, float]:
+def slowed(frequencies: Floats, stored: Tensor) -> Floats:
+    """Each frequency over its stored divisor."""
+    divisors = stored.floats()
+    if not np.all(divisors > 1e-6):
+        raise FileError(f"tensor {stored.name} must hold positive numbers")
+    return frequencies / divisors
+
+
+def _scaled(parts: Parts, base: float, width: int, truncate: bool) -> tuple[Floats, float]:
     """The frequencies, and the magnitude of their sines and cosines."""
     settings, frequencies = parts.settings, base_frequencies(base, width)
     # A factor with no type is linear, and a factor of 0 is unset. Old files have the second key.
@@ -62,15 +71,12 @@ def _scaled(parts: Parts, base: float, width: int) -> tuple[Floats, float]:
     elif kind == "yarn":
         settings.expect("rope.scaling.yarn_ext_factor", 1)
         trained = settings.integer("rope.scaling.original_context_length", parts.context_length)
-        share = _yarn_share(settings, base, width, trained)
+        share = _yarn_share(settings, base, width, trained, truncate)
         frequencies *= 1 - share + share / factor
         magnitude *= settings.positive("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
     # Llama 3's scaling is stored as a divisor for each frequency.
     if stored := parts.weights.optional_vector("rope_freqs.weight", width // 2):
-        divisors = stored.floats()
-        if not np.all(divisors > 0):
-            raise FileError(f"tensor {stored.name} must hold positive numbers")
-        frequencies /= divisors
+        frequencies = slowed(frequencies, stored)
     if frequencies.max() > 1e6:
         raise FileError("the RoPE scaling settings give absurd frequencies")
     return frequencies, magnitude
@@ -87,6 +93,19 @@ def _axes(settings: Settings, count: int, layout: AxisLayout) -> tuple[int, ...]
     return tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(count))
 
 
+def _rotated_width(settings: Settings, key: str, head_width: int) -> int:
+    if (width := settings.integer(key, head_width, high=head_width)) % 2:
+        settings.malformed(key, "even", width)
+    return width
+
+
+def local_rope(parts: Parts, head_width: int) -> Rope:
+    """For layers with a window that have a base of their own, and that no scaling applies to."""
+    base = parts.settings.number("rope.freq_base_swa", 10_000, low=1.001)
+    frequencies = base_frequencies(base, _rotated_width(parts.settings, "rope.dimension_count_swa", head_width))
+    return Rope(Angles(tuple(frequencies.tolist()), (0,) * len(frequencies)), head_width, adjacent=False)
+
+
 def rope(
     parts: Parts,
     *,
@@ -94,12 +113,11 @@ def rope(
     axes: AxisLayout | None = None,
     base_key: str = "rope.freq_base",
     base: float = 10_000,
+    truncate: bool = True,
 ) -> Rope:
-    """`base` is for files that lack `base_key`."""
+    """`base` is for files that lack `base_key`, and `truncate` for those that do not say it of YaRN's ramp."""
     settings = parts.settings
-    width = settings.integer("rope.dimension_count", parts.key_width, high=parts.key_width)
-    if width % 2:
-        settings.malformed("rope.dimension_count", "even", width)
-    frequencies, magnitude = _scaled(parts, settings.number(base_key, base, low=1.001), width)
+    width = _rotated_width(settings, "rope.dimension_count", parts.key_width)
+    frequencies, magnitude = _scaled(parts, settings.number(base_key, base, low=1.001), width, truncate)
     turning = _axes(settings, width // 2, axes) if axes else (0,) * (width // 2)
     return Rope(Angles(tuple(frequencies.tolist()), turning, magnitude), parts.key_width, adjacent)

@@ -3,12 +3,41 @@
 from types import MappingProxyType
 
 from plait.models.families.bert import BERT
+from plait.models.families.gemma import GEMMA2, GEMMA3, GEMMA_EMBEDDING
+from plait.models.families.gemma4 import GEMMA4
+from plait.models.families.glm import GLM4, GLM4_MOE
+from plait.models.families.gpt2 import GPT2
+from plait.models.families.gpt_oss import GPT_OSS
+from plait.models.families.granite import GRANITE, GRANITE_MOE
 from plait.models.families.llama import LLAMA
 from plait.models.families.modern_bert import MODERN_BERT
 from plait.models.families.nomic_bert import NOMIC_BERT
-from plait.models.families.qwen import QWEN2, QWEN3
+from plait.models.families.phi3 import PHI3
+from plait.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from plait.models.families.qwen_vl import QWEN2_VL, QWEN3_VL
+from plait.models.families.smollm3 import SMOLLM3
 
-FAMILIES = MappingProxyType(
-    {family.architecture: family for family in (LLAMA, QWEN2, QWEN3, QWEN2_VL, QWEN3_VL, BERT, NOMIC_BERT, MODERN_BERT)}
+_ALL = (
+    LLAMA,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    QWEN2_VL,
+    QWEN3_VL,
+    PHI3,
+    SMOLLM3,
+    GRANITE,
+    GRANITE_MOE,
+    GLM4,
+    GLM4_MOE,
+    GPT2,
+    GEMMA2,
+    GEMMA3,
+    GEMMA4,
+    GPT_OSS,
+    GEMMA_EMBEDDING,
+    BERT,
+    NOMIC_BERT,
+    MODERN_BERT,
 )
+FAMILIES = MappingProxyType({family.architecture: family for family in _ALL})

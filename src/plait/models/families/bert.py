@@ -64,4 +64,11 @@ _ROBERTA = replace(
     prefix=r"roberta\.",
     ignored=r"embeddings\.(position|token_type)_ids|(lm_head|pooler)\..*",
 )
-BERT = Family("bert", build, (_BERT, _ROBERTA, replace(_ROBERTA, model_type="xlm-roberta")), causal=False)
+BERT = Family(
+    "bert",
+    build,
+    (_BERT, _ROBERTA, replace(_ROBERTA, model_type="xlm-roberta")),
+    causal=False,
+    notes="Embeddings and reranking",
+    checked=("all-MiniLM-L6-v2", "ms-marco-MiniLM-L6-v2", "e5-small-v2", "bert-base-uncased", "xlm-roberta-base"),
+)

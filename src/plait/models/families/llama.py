@@ -1,17 +1,33 @@
-"""Llama, and the models of its shape: Mistral, SmolLM2 and many more."""
+"""Llama, and the models of its shape: Mistral, Mixtral, SmolLM2 and many more."""
+
+from types import MappingProxyType
 
 import numpy as np
 
 from plait.models.blocks.decoder import decoder
+from plait.models.blocks.moe import mixture
 from plait.models.blocks.rope import rope
 from plait.models.family import Family, Network, Parts
+from plait.models.hf.experts import expert_names, translate_experts
 from plait.models.hf.shared import DECODER_NAMES, translate_decoder, translate_windows
 from plait.models.hf.source import Draft, Source
 from plait.models.rows import reorder
 
+DEFAULTS = MappingProxyType({"rope_theta": 10_000, "max_position_embeddings": 2048})
+_MIXTRAL_NAMES = MappingProxyType(
+    {
+        **DECODER_NAMES,
+        **expert_names(),
+        **expert_names("layers.{}.block_sparse_moe"),
+        "layers.{}.block_sparse_moe.experts.{}.w1": "blk.{}.ffn_gate_exps",
+        "layers.{}.block_sparse_moe.experts.{}.w2": "blk.{}.ffn_down_exps",
+        "layers.{}.block_sparse_moe.experts.{}.w3": "blk.{}.ffn_up_exps",
+    }
+)
+
 
 def build(parts: Parts) -> Network:
-    return decoder(parts, rope(parts, adjacent=True))
+    return decoder(parts, rope(parts, adjacent=True), feed=mixture)
 
 
 def translate(draft: Draft) -> None:
@@ -30,11 +46,19 @@ def translate_mistral(draft: Draft) -> None:
     translate_windows(draft, draft.config.integer("sliding_window", 0, low=0), [True] * draft.settings["block_count"])
 
 
+def translate_mixtral(draft: Draft) -> None:
+    translate_mistral(draft)
+    translate_experts(draft)
+
+
 LLAMA = Family(
     "llama",
     build,
     (
-        Source("llama", DECODER_NAMES, translate, {"rope_theta": 10_000, "max_position_embeddings": 2048}),
+        Source("llama", DECODER_NAMES, translate, DEFAULTS),
         Source("mistral", DECODER_NAMES, translate_mistral, {"rope_theta": 10_000, "sliding_window": 4096}),
+        Source("mixtral", _MIXTRAL_NAMES, translate_mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
     ),
+    notes="Biases; Mistral's sliding window; Mixtral's experts",
+    checked=("SmolLM2-135M-Instruct",),
 )

@@ -76,4 +76,4 @@ _SOURCE = Source(
     ignored=r"decoder\..*",
     aliases={"norm_eps": "layer_norm_eps", "hidden_activation": "hidden_act", "global_rope_theta": "rope_theta"},
 )
-MODERN_BERT = Family("modern-bert", build, (_SOURCE,), causal=False)
+MODERN_BERT = Family("modern-bert", build, (_SOURCE,), causal=False, notes="Embeddings and reranking")

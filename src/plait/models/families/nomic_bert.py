@@ -61,4 +61,4 @@ _SOURCE = Source(
         "rotary_emb_base": "rope_theta",
     },
 )
-NOMIC_BERT = Family("nomic-bert", build, (_SOURCE,), causal=False)
+NOMIC_BERT = Family("nomic-bert", build, (_SOURCE,), causal=False, notes="Embeddings")

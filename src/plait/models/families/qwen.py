@@ -1,8 +1,13 @@
 """Qwen2 and Qwen2.5, with biases on queries, keys and values, and Qwen3, which normalises each head instead."""
 
+from types import MappingProxyType
+
+from plait.errors import UnsupportedError
 from plait.models.blocks.decoder import decoder
+from plait.models.blocks.moe import mixture
 from plait.models.blocks.rope import rope
 from plait.models.family import Family
+from plait.models.hf.experts import expert_names, translate_experts
 from plait.models.hf.shared import DECODER_NAMES, translate_decoder, translate_windows
 from plait.models.hf.source import Draft, Source
 
@@ -16,13 +21,37 @@ def translate(draft: Draft) -> None:
         translate_windows(draft, config.integer("sliding_window", 0, low=0), sliding)
 
 
+def translate_moe(draft: Draft) -> None:
+    config = draft.config
+    translate_decoder(draft)
+    translate_qwen_experts(draft)
+    if config.flag("use_sliding_window", False):
+        translate_windows(draft, config.integer("sliding_window", 4096, low=0), [True] * draft.settings["block_count"])
+
+
+def translate_qwen_experts(draft: Draft) -> None:
+    draft.config.expect("decoder_sparse_step", 1)
+    if dense := draft.config.items("mlp_only_layers", int, []):
+        raise UnsupportedError(f"{draft.config.label}mlp_only_layers, with layer {dense[0]}, is not supported")
+    translate_experts(draft)
+
+
 QWEN2 = Family(
     "qwen2",
     lambda parts: decoder(parts, rope(parts)),
     (Source("qwen2", DECODER_NAMES, translate, {"rope_theta": 10_000, "sliding_window": 4096}),),
+    notes="Also Qwen2.5. Sliding windows from `max_window_layers` on",
 )
 QWEN3 = Family(
     "qwen3",
     lambda parts: decoder(parts, rope(parts), qk_norm=True),
     (Source("qwen3", DECODER_NAMES, translate, {"rope_theta": 10_000, "sliding_window": 4096, "head_dim": 128}),),
+    notes="Also Qwen3-Embedding",
+)
+_MOE_DEFAULTS = MappingProxyType({"rope_theta": 10_000, "norm_topk_prob": False})
+QWEN3_MOE = Family(
+    "qwen3moe",
+    lambda parts: decoder(parts, rope(parts), feed=mixture, qk_norm=True),
+    (Source("qwen3_moe", {**DECODER_NAMES, **expert_names()}, translate_moe, _MOE_DEFAULTS),),
+    notes="Also Qwen3-Coder",
 )

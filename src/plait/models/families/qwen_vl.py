@@ -42,5 +42,11 @@ QWEN2_VL = Family(
     "qwen2vl",
     build_qwen2,
     tuple(_source(name, translate_qwen2, rope_theta=1e6, rms_norm_eps=1e-5) for name in ("qwen2_vl", "qwen2_5_vl")),
+    notes="The text side only, with sectioned M-RoPE",
 )
-QWEN3_VL = Family("qwen3vl", build_qwen3, (_source("qwen3_vl", translate_qwen3, rope_theta=5e5, head_dim=128),))
+QWEN3_VL = Family(
+    "qwen3vl",
+    build_qwen3,
+    (_source("qwen3_vl", translate_qwen3, rope_theta=5e5, head_dim=128),),
+    notes="The text side only, with interleaved M-RoPE and no deepstack inputs",
+)
