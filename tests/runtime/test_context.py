@@ -118,7 +118,7 @@ def test_a_copy_takes_no_room():
 def test_the_size_is_the_trained_length_unless_memory_caps_it():
     told = []
     assert toy(notify=told.append)[0].size == 256 and not told
-    context, backend = toy({"context_length": 10**6}, free=100 * PAGE_BYTES, notify=told.append)
+    context, backend = toy({"usual_size": 10**6}, free=100 * PAGE_BYTES, notify=told.append)
     assert context.size == 75 * PAGE and backend.cells.nbytes <= backend.free
     assert len(told) == 1 and "capped at 2400 rows instead of 1000000" in told[0]
     with pytest.raises(NoRoomError, match="no room for a context"):

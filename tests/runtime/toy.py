@@ -52,8 +52,9 @@ def describe(**changes):
         return SimpleNamespace(outputs={name: SimpleNamespace(cropped=crop) for name, crop in cropped.items()})
 
     settings = {"architecture": "toy", "fingerprint": "toy-1", "vocab_size": VOCAB, "input_width": WIDTH, "layers": 2}
-    settings |= {"context_length": 256, "max_position": None, "tag_count": TAGS, "multi_axis": False, "causal": True}
-    return SimpleNamespace(**settings | {"states": STATES, "graph": graph} | changes)
+    settings |= {"usual_size": 256, "max_position": None, "tag_count": TAGS, "multi_axis": False, "causal": True}
+    made = SimpleNamespace(**settings | {"states": STATES, "graph": graph} | changes, for_size=lambda size: made)
+    return made
 
 
 class ToyBackend:

@@ -54,16 +54,16 @@ class Context:
         notify: Callable[[str], None] | None = None,
     ) -> None:
         states = description.states
-        self.description = description
         self.micro_batch = whole("micro_batch", micro_batch, 1, MAX_SIZE)
         self.sequences = whole("sequences", sequences, 1, MAX_SEQUENCES)
         self.kv_type = kv_layout(kv_type, states)
         if size is None:
             # An encoder's pages serve one micro-batch at a time.
-            size = min(max(description.context_length, 1 if description.causal else self.micro_batch), MAX_SIZE)
+            size = min(max(description.usual_size, 1 if description.causal else self.micro_batch), MAX_SIZE)
         bytes_per_row = sum(row_bytes(state, self.kv_type) for state in states)
         wanted = whole("size", size, 1, MAX_SIZE)
         self.size, pages = capacity(wanted, self.sequences, bytes_per_row, backend.free_bytes(), notify)
+        self.description = description.for_size(self.size)
         self.rules = Rules(description, self.sequences)
         self._ledger = Ledger(self.size, pages)
         self._storage: Storage | None = backend.storage(states, pages, self.kv_type)
