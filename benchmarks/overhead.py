@@ -19,10 +19,12 @@ STEPS = 640
 class Idle:
     """A backend, its storage and its plan."""
 
+    remote = False
+
     def free_bytes(self):
         return 2**60
 
-    def storage(self, states, pages, kv_type):
+    def storage(self, states, pages, kv_type, window_pages=0, slots=0):
         return self
 
     def plan(self, graph):

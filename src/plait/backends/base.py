@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.graph.graph import Graph
-from plait.graph.state import Paged
+from plait.graph.state import State
 from plait.graph.step import Step
 from plait.quant.layouts import Layout
 
@@ -21,18 +21,24 @@ class Plan(Protocol):
 
 
 class Storage(Protocol):
-    """The pages of one context. A page number names the same rows in every state."""
+    """The memory of one context, in three pools: pages, pages of states with a window, and slots of recurrent ones.
+
+    A number names the same rows, or the same moment, in every state of its pool.
+    """
 
     def plan(self, graph: Graph) -> Plan:
         """Lower a graph whose states are among this storage's."""
 
-    def copy(self, source: int, target: int) -> None:
-        """Copy a page, in every state."""
+    def copy(self, source: int, target: int, windowed: bool = False) -> None:
+        """Copy a page, in every state without a window, or else in every state with one."""
 
-    def read(self, state: Paged, pages: Sequence[int]) -> NDArray[np.uint8]:
-        """[len(pages) * PAGE, bytes]: each row's keys, then its values, as GGUF would store them in `kv_type`."""
+    def read(self, state: State, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """[len(pages) * PAGE, bytes]: each row's keys, then its values, as GGUF would store them in `kv_type`.
 
-    def write(self, state: Paged, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        For a recurrent state `pages` are slots, and each gives one row.
+        """
+
+    def write(self, state: State, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
         """The reverse of `read`."""
 
 
@@ -48,8 +54,10 @@ class Backend(Protocol):
     def free_bytes(self) -> int:
         """How much memory is left for pages."""
 
-    def storage(self, states: Sequence[Paged], pages: int, kv_type: Layout) -> Storage:
-        """Room for `pages` pages, with keys and values rounded to F16 or Q8_0."""
+    def storage(
+        self, states: Sequence[State], pages: int, kv_type: Layout, window_pages: int = 0, slots: int = 0
+    ) -> Storage:
+        """Pools of these sizes, with keys and values rounded to F16 or Q8_0. `window_pages` defaults to `pages`."""
 
     def close(self) -> None:
         """Stop the threads and let go of the weights."""

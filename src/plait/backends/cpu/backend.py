@@ -14,13 +14,13 @@ from plait.backends.cpu.kernels.attention import SEGMENT
 from plait.backends.cpu.kernels.matmul import BAND
 from plait.backends.cpu.lower import lower
 from plait.backends.cpu.lower.calls import Calls
-from plait.backends.cpu.pages import Pages
+from plait.backends.cpu.pages import Pages, Slots
 from plait.backends.cpu.program import Program, Register
 from plait.backends.cpu.threads import Team
 from plait.backends.cpu.weights import Weights
 from plait.errors import InputError
 from plait.graph.graph import Graph
-from plait.graph.state import Paged
+from plait.graph.state import Paged, Recurrent, State
 from plait.graph.step import Step
 from plait.quant.layouts import Layout
 
@@ -51,8 +51,15 @@ class CpuBackend:
     def free_bytes(self) -> int:
         return system.free_memory()
 
-    def storage(self, states: Sequence[Paged], pages: int, kv_type: Layout) -> "CpuStorage":
-        return CpuStorage(self, {state: Pages(state, pages, kv_type) for state in states})
+    def storage(
+        self, states: Sequence[State], pages: int, kv_type: Layout, window_pages: int = 0, slots: int = 0
+    ) -> "CpuStorage":
+        paged = (state for state in states if isinstance(state, Paged))
+        return CpuStorage(
+            self,
+            {state: Pages(state, (state.window and window_pages) or pages, kv_type) for state in paged},
+            {state: Slots(state, slots) for state in states if isinstance(state, Recurrent)},
+        )
 
     def close(self) -> None:
         # A plan holds the weights that it reads, so they go with the last one, and never from under a step.
@@ -62,24 +69,28 @@ class CpuBackend:
 
 
 class CpuStorage:
-    def __init__(self, backend: CpuBackend, pages: dict[Paged, Pages]) -> None:
-        self._backend, self._pages = backend, pages
+    def __init__(self, backend: CpuBackend, pages: dict[Paged, Pages], slots: dict[Recurrent, Slots]) -> None:
+        self._backend, self._pages, self._slots = backend, pages, slots
 
     def plan(self, graph: Graph) -> "CpuPlan":
         self._backend.load(graph)
-        calls = Calls(self._backend.jit, self._backend.weights, self._pages)
+        calls = Calls(self._backend.jit, self._backend.weights, self._pages, self._slots)
         lower(graph, calls)
         return CpuPlan(self._backend, graph, calls)
 
-    def copy(self, source: int, target: int) -> None:
-        for pages in self._pages.values():
-            pages.copy(source, target)
+    def copy(self, source: int, target: int, windowed: bool = False) -> None:
+        for state, pages in self._pages.items():
+            if bool(state.window) == windowed:
+                pages.copy(source, target)
 
-    def read(self, state: Paged, pages: Sequence[int]) -> NDArray[np.uint8]:
-        return self._pages[state].read(pages)
+    def read(self, state: State, pages: Sequence[int]) -> NDArray[np.uint8]:
+        return self._held(state).read(pages)
 
-    def write(self, state: Paged, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
-        self._pages[state].write(pages, rows)
+    def write(self, state: State, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        self._held(state).write(pages, rows)
+
+    def _held(self, state: State) -> Pages | Slots:
+        return self._pages[state] if isinstance(state, Paged) else self._slots[state]
 
 
 class CpuPlan:
@@ -96,12 +107,14 @@ class CpuPlan:
         arrays = (step.tokens, step.embeddings, step.positions, step.tags, step.indices, step.ends, runs, step.pages)
         addresses = [array.ctypes.data for array in (*arrays, step.outputs)]
         counts = [1, rows, outputs, -(-rows // BAND), -(-outputs // BAND), splits, rows * splits]
+        window = addresses[Register.PAGES] if step.window_pages is None else step.window_pages.ctypes.data
+        recurrent = [0, 0, 0] if step.slots is None else [step.slots.ctypes.data, step.runs.ctypes.data, len(step.runs)]
         results = {
             node: np.empty((outputs if node.cropped else rows, buffer.size // 4), np.float32)
             for node, buffer in self._results.items()
         }
         with self._backend.turn:
-            self.program.registers[: len(Register)] = addresses + counts
+            self.program.registers[: len(Register)] = [*addresses, *counts, window, *recurrent]
             for node, buffer in self._results.items():
                 self.program.place(buffer, results[node].ctypes.data)
             self.program.fit()

@@ -1,4 +1,4 @@
-"""The arrays that hold one state's keys and values, in the layout that kernels/attention.py describes."""
+"""The arrays that hold one state: keys and values in the layout that kernels/attention.py describes, or slots."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from plait.backends.cpu import system
 from plait.errors import UnsupportedError
-from plait.graph.state import PAGE, Paged
+from plait.graph.state import PAGE, Paged, Recurrent
 from plait.quant.layouts import F16, Q8_0, Layout
 
 
@@ -45,3 +45,16 @@ class Pages:
         # A block starts with a float16; Q8_0's codes follow it.
         order: NDArray[np.intp] = np.where(within < 2, (byte - within) * PAGE + 2 * row + within, byte * PAGE + row)
         return order.ravel()
+
+
+class Slots:
+    def __init__(self, state: Recurrent, capacity: int) -> None:
+        # Slots are taken lowest first and written whole, so huge pages waste nothing.
+        self._bytes = system.reserve(capacity * state.size * 4, dense=True).reshape(capacity, state.size * 4)
+        self.floats = self._bytes.view(np.float32)
+
+    def read(self, slots: Sequence[int]) -> NDArray[np.uint8]:
+        return self._bytes[list(slots)]
+
+    def write(self, slots: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        self._bytes[list(slots)] = rows

@@ -14,7 +14,7 @@ from plait.backends.cpu.jit import Native
 
 
 class Register(IntEnum):
-    """The registers that change with every step: the addresses of its arrays, then its counts."""
+    """The registers that change with every step: the addresses of its arrays, and its counts."""
 
     TOKENS = 0
     EMBEDDINGS = auto()
@@ -32,6 +32,11 @@ class Register(IntEnum):
     OUTPUT_BANDS = auto()
     SPLITS = auto()
     PARTIALS = auto()
+    WINDOW_PAGES = auto()
+    # These are set only for models with recurrent state. RUNS has an entry for each row, and RUN_LIST for each run.
+    SLOTS = auto()
+    RUN_LIST = auto()
+    RUN_COUNT = auto()
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,10 +17,14 @@ def _memory(calls: Calls, state: Paged, group: int) -> tuple[attention.Heads, tu
     return heads, (pages.keys, pages.values, pages.capacity, Register.INDICES)
 
 
+def _table(state: Paged) -> Register:
+    return Register.WINDOW_PAGES if state.window else Register.PAGES
+
+
 def _remember(calls: Calls, node: ops.Remember) -> None:
     heads, memory = _memory(calls, node.state, 1)
     new, scratch = (calls.buffers[node.keys], calls.buffers[node.values]), Buffer(None, heads.scratch_bytes(1))
-    arguments = (*new, *memory, Register.RUNS, Register.PAGES, scratch)
+    arguments = (*new, *memory, Register.RUNS, _table(node.state), scratch)
     kernel = calls.jit.kernel(attention.remember, heads=heads)
     calls.shared[node] = calls.add(Call(kernel, arguments, None, Register.ROWS))
 
@@ -30,7 +34,7 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     heads, memory = _memory(calls, state, node.heads // state.heads)
     partials = Buffer(Register.PARTIALS, 4 * node.heads * heads.partial, by_row=False)
     scratch = Buffer(None, heads.scratch_bytes(calls.jit.isa.queries))
-    step = (Register.ENDS, Register.RUNS, Register.PAGES, Register.ROWS, Register.SPLITS)
+    step = (Register.ENDS, Register.RUNS, _table(state), Register.ROWS, Register.SPLITS)
     window = min(state.window or _NO_WINDOW, _NO_WINDOW)
     reach = 1 if node.causal else window
     arguments = (calls.buffers[node.queries], *memory, *step, window, reach, float(node.scale), partials, scratch)

@@ -6,11 +6,11 @@ from typing import Any
 from plait.backends.cpu.jit import Jit
 from plait.backends.cpu.kernel import KernelFunction
 from plait.backends.cpu.kernels.rows import padded
-from plait.backends.cpu.pages import Pages
+from plait.backends.cpu.pages import Pages, Slots
 from plait.backends.cpu.program import Argument, Buffer, Call, Register
 from plait.backends.cpu.weights import Weights
 from plait.graph.ops import Node
-from plait.graph.state import Paged
+from plait.graph.state import Paged, Recurrent
 
 
 def count_of(node: Node) -> Register:
@@ -18,8 +18,11 @@ def count_of(node: Node) -> Register:
 
 
 class Calls:
-    def __init__(self, jit: Jit, weights: Weights, pages: Mapping[Paged, Pages]) -> None:
+    def __init__(
+        self, jit: Jit, weights: Weights, pages: Mapping[Paged, Pages], slots: Mapping[Recurrent, Slots]
+    ) -> None:
         self.jit, self.weights, self.pages = jit, weights, pages
+        self.slots = {state: held.floats for state, held in slots.items()}  # each is [slots, size]
         self.made: list[Call] = []
         self.buffers: dict[Node, Buffer] = {}
         # Work that several nodes use, such as a prepared input.
