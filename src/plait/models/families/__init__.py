@@ -11,9 +11,11 @@ from plait.models.families.gpt_oss import GPT_OSS
 from plait.models.families.granite import GRANITE, GRANITE_MOE
 from plait.models.families.llama import LLAMA
 from plait.models.families.modern_bert import MODERN_BERT
+from plait.models.families.nemotron_h import NEMOTRON_H, NEMOTRON_H_MOE
 from plait.models.families.nomic_bert import NOMIC_BERT
 from plait.models.families.phi3 import PHI3
 from plait.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from plait.models.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
 from plait.models.families.qwen_vl import QWEN2_VL, QWEN3_VL
 from plait.models.families.smollm3 import SMOLLM3
 
@@ -35,6 +37,11 @@ _ALL = (
     GEMMA3,
     GEMMA4,
     GPT_OSS,
+    QWEN3_NEXT,
+    QWEN35,
+    QWEN35_MOE,
+    NEMOTRON_H,
+    NEMOTRON_H_MOE,
     GEMMA_EMBEDDING,
     BERT,
     NOMIC_BERT,

@@ -1,0 +1,104 @@
+"""Nemotron-H and Nemotron 3: each layer is Mamba2, attention without positions, an FFN or a mixture of experts."""
+
+import math
+from dataclasses import replace
+from types import MappingProxyType
+
+from plait.formats.settings import Settings
+from plait.models.blocks.attention import attention
+from plait.models.blocks.ffn import feed_forward
+from plait.models.blocks.moe import mixture
+from plait.models.blocks.norm import pre_norm, rms_norm
+from plait.models.blocks.recurrent import mamba2
+from plait.models.family import MAX_LAYERS, Family, Layer, Network, Parts
+from plait.models.hf.experts import expert_names, translate_experts
+from plait.models.hf.recurrent import fold, recurrent_names, translate_recurrent
+from plait.models.hf.shared import translate_head, translate_sizes
+from plait.models.hf.source import Draft, Source
+
+# A layer's letter in `hybrid_override_pattern`, by the names that other configs give it.
+_LETTERS = MappingProxyType(
+    {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
+)
+
+
+def build(parts: Parts) -> Network:
+    # Converters copy these from the config, though nothing rotates.
+    parts.settings.number("rope.freq_base", 0)
+    parts.settings.integer("rope.dimension_count", 0, low=0)
+    layers = []
+    for i in range(parts.layers):
+        norm = rms_norm(parts, f"blk.{i}.attn_norm")
+        if not parts.per_layer("feed_forward_length")[i]:
+            mix = attention if parts.per_layer("attention.head_count_kv")[i] else mamba2
+            layers.append(Layer(mix=pre_norm(norm, mix(parts, i))))
+        elif f"blk.{i}.ffn_gate_inp.weight" in parts.weights:
+            layers.append(Layer(feed=pre_norm(norm, mixture(parts, i, "relu2", gated=False, score="sigmoid"))))
+        else:
+            layers.append(Layer(feed=pre_norm(norm, feed_forward(parts, i, "relu2", None))))
+    return Network(layers, output_norm=rms_norm(parts, "output_norm"))
+
+
+def _pattern(config: Settings) -> str:
+    key = next((key for key in ("layers_block_type", "layer_types") if key in config), "hybrid_override_pattern")
+    kinds = config.text(key) if key.endswith("pattern") else config.items(key, str)
+    letters = [_LETTERS.get(kind, kind) for kind in kinds]
+    if not set(letters) <= set(_LETTERS.values()) or not 0 < len(letters) <= MAX_LAYERS:
+        config.malformed(key, f"1 to {MAX_LAYERS} layers of Mamba, attention, FFN or experts", kinds)
+    return "".join(letters)
+
+
+def translate(draft: Draft) -> None:
+    config, settings, pattern = draft.config, draft.settings, _pattern(draft.config)
+    config.expect("mlp_hidden_act", "relu2")
+    config.expect("mamba_hidden_act", "silu", "swish")
+    config.expect("sliding_window", 0)
+    # transformers spells infinity as an object.
+    if (limit := config.get("time_step_limit", [0, math.inf])) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+        config.malformed("time_step_limit", "0 to infinity, as plait does not clamp time steps", limit)
+    translate_sizes(draft)
+    translate_head(draft)
+    widths = {"-": settings["feed_forward_length"]}
+    if "E" in pattern:
+        translate_experts(draft)
+        widths["E"] = config.integer("moe_intermediate_size")
+        settings["expert_shared_feed_forward_length"] = config.integer("moe_shared_expert_intermediate_size")
+        if "moe_latent_size" in config:
+            settings["moe_latent_size"] = config.integer("moe_latent_size")
+    settings["block_count"] = len(pattern)
+    settings["feed_forward_length"] = [widths.get(kind, 0) for kind in pattern]
+    settings["attention.head_count_kv"] = [settings["attention.head_count_kv"] * (kind == "*") for kind in pattern]
+    for key in ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"):
+        settings[key] = config.number("layer_norm_epsilon", 1e-5)
+    heads, groups = config.integer("mamba_num_heads", 128), config.integer("n_groups", 8)
+    translate_recurrent(
+        draft,
+        heads=heads,
+        head_width=config.integer("mamba_head_dim", 64),
+        key_heads=groups,
+        key_width=config.integer("ssm_state_size", 128),
+        taps=config.integer("conv_kernel", 4),
+    )
+    for kind, rows in (("ssm_a", heads), ("ssm_d", heads), ("ssm_norm.weight", groups)):
+        fold(draft, kind, rows)
+
+
+def _sources(*, experts: bool) -> tuple[Source, ...]:
+    mixer = "layers.{}.mixer"
+    own = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_output", "up": "ffn_up", "down": "ffn_down"}
+    own |= {"fc1_latent": "ffn_latent_down", "fc2_latent": "ffn_latent_up"}
+    names = {f"{mixer}.{theirs}_proj": f"blk.{{}}.{ours}" for theirs, ours in own.items()}
+    names |= {"embeddings": "token_embd", "layers.{}.norm": "blk.{}.attn_norm", "norm_f": "output_norm"}
+    names |= {"lm_head": "output", **expert_names(mixer), **recurrent_names(mixer)}
+    # The pattern counts the layers, so a config need not.
+    defaults = {"head_dim": 128, "num_hidden_layers": MAX_LAYERS}
+    aliases = {"attention_head_dim": "head_dim", "mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel"}
+    where = (r"(language_model\.)?((backbone|model)\.)?", r"mtp\..*")
+    source = Source("nemotron_h", names, translate, defaults, *where, aliases)
+    return (replace(source, applies=lambda config: ("E" in _pattern(config)) == experts),)
+
+
+NEMOTRON_H = Family("nemotron_h", build, _sources(experts=False), notes="Also Nemotron Nano 2")
+NEMOTRON_H_MOE = Family(
+    "nemotron_h_moe", build, _sources(experts=True), notes="Nemotron 3, with or without latent experts"
+)
