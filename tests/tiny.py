@@ -22,9 +22,9 @@ CHATML = (
 )
 
 _MODULES = [import_module(f"tests.recipes.{module.name}") for module in iter_modules(recipes.__path__)]
-DECODERS, EMBEDDERS, RERANKERS = (
+DECODERS, EMBEDDERS, RERANKERS, SEEDS = (
     {name: recipe for module in _MODULES for name, recipe in getattr(module, kind, {}).items()}
-    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS")
+    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS", "SEEDS")
 )
 DIFFERENT_THERE, HIDDEN_BEFORE_NORM = (
     {name for module in _MODULES for name in getattr(module, kind, ())}
@@ -56,7 +56,7 @@ def _word_piece_tokenizer():
     return backend, special
 
 
-def save_tiny(name, folder, *, dtype="float32", seed=0, max_shard_size="1GB", **config):
+def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB", **config):
     """Save a recipe's model and a tokenizer. The model comes back in float32, with the weights that were saved."""
     import torch
     import transformers
@@ -66,7 +66,7 @@ def save_tiny(name, folder, *, dtype="float32", seed=0, max_shard_size="1GB", **
     kind = getattr(transformers, class_name)
     model = kind(kind.config_class(**copy.deepcopy(settings | config), attn_implementation="eager")).eval()
     model.requires_grad_(False)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(SEEDS.get(name, 0) if seed is None else seed)
     # Some weights, such as a router's selection bias, are buffers.
     stored = {label: buffer for label, buffer in model.named_buffers() if label in model.state_dict()}
     weights = dict(model.named_parameters()) | {label: x for label, x in stored.items() if x.is_floating_point()}

@@ -48,4 +48,4 @@ def reference(model, **inputs):
 
 
 def embedded(model, ids):
-    return model.get_input_embeddings().weight[ids].numpy()
+    return model.get_input_embeddings()(torch.tensor(ids)).numpy()

@@ -1,4 +1,4 @@
-"""What every family must do. A family is covered by being registered and having a recipe in tests/tiny.py."""
+"""What every family must do. A family is covered by being registered and having a recipe in tests/recipes/."""
 
 import copy
 
@@ -10,7 +10,7 @@ from plait.formats import open_checkpoint
 from plait.models import describe
 from plait.models.families import FAMILIES
 from tests.models.running import TOLERANCE, batch, embedded, every_row, reference, running, tokens
-from tests.tiny import DECODERS, LAYERS, RECIPES, WIDTH, nmse
+from tests.tiny import DECODERS, HIDDEN_BEFORE_NORM, LAYERS, RECIPES, WIDTH, nmse
 
 # Longer than any recipe's window, and than two pages.
 ROWS = 75
@@ -56,6 +56,11 @@ def test_bf16_weights_are_as_close_as_transformers_is_in_bf16(tiny, name):
         ("qwen3", {"rope.scaling.attn_factor": 1.0}),
         ("mistral", {"attention.sliding_window": 25}),
         ("modern-bert", {"attention.sliding_window": 14}),
+        ("granitemoe", {"expert_used_count": 4}),
+        ("granite", {"residual_scale": 0.55}),
+        ("glm4moe", {"expert_group_used_count": 4}),
+        ("qwen3moe", {"expert_weights_norm": False}),
+        ("smollm3", {"attention.rope_pattern": 1}),
         ("llama", {"attention.layer_norm_rms_epsilon": 0.0}),
     ],
 )
@@ -106,24 +111,33 @@ def test_hidden_modes_and_taps_change_no_bits(tiny, name):
 
 @decoders
 def test_hidden_states_and_taps_match_transformers(tiny, name):
-    ids = tokens(ROWS)
-    with running(tiny(name).description) as context:
-        result = context.decode(batch({"tokens": ids, "outputs": "last"}), hidden="all", taps=range(LAYERS))
-    expected = tiny(name).model(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    ids, description, model = tokens(ROWS), tiny(name).description, tiny(name).model
+    with running(description) as context:
+        result = context.decode(batch({"tokens": ids, "outputs": "last"}), hidden="all", taps=range(description.layers))
+    expected = list(model(torch.tensor([ids]), output_hidden_states=True).hidden_states)
+    if name in HIDDEN_BEFORE_NORM:
+        with model.model.norm.register_forward_pre_hook(lambda _, inputs: expected.__setitem__(-1, inputs[0])):
+            model(torch.tensor([ids]))
     for found, states in zip([*result.taps.values(), result.hidden], expected, strict=True):
         assert nmse(found, states[0]) <= TOLERANCE
 
 
 @decoders
-def test_a_mixed_batch_matches_inputs_embeds_and_its_own_chunks(tiny, name):
+def test_a_mixed_batch_matches_transformers_and_its_own_chunks(tiny, name):
     model, soft = tiny(name).model, np.random.default_rng(1).normal(size=(30, WIDTH)).astype(np.float32)
     spans = [{"tokens": tokens(9)}, {"embeddings": soft}, {"tokens": tokens(12, 1)}]
     with running(tiny(name).description) as context:
         together = context.decode(batch(*spans)).logits
         chunks = [context.decode(batch(span | {"seq": 1})).logits for span in spans]
     assert np.array_equal(together, np.concatenate(chunks))
-    rows = np.concatenate([embedded(model, tokens(9)), soft, embedded(model, tokens(12, 1))])
-    assert nmse(together, reference(model, inputs_embeds=rows).logits[0]) <= TOLERANCE
+
+    def insert(module, inputs, rows):
+        rows[0, 9:39] = torch.tensor(soft)
+
+    # The rows go in where `inputs_embeds` would: after Gemma's scale, before Granite's. Per-layer tables see token 0.
+    with model.get_input_embeddings().register_forward_hook(insert):
+        expected = reference(model, input_ids=[*tokens(9), *[0] * len(soft), *tokens(12, 1)])
+    assert nmse(together, expected.logits[0]) <= TOLERANCE
 
 
 def masked_logits(model, ids, first, end):
@@ -131,10 +145,16 @@ def masked_logits(model, ids, first, end):
     row, column = np.indices((len(ids), len(ids)))
     seen = (column <= row) | ((row >= first) & (column < end) & (row < end))
     config = model.config.get_text_config()
-    near = seen & (abs(row - column) < (getattr(config, "sliding_window", None) or len(ids)))
-    full, sliding = (torch.tensor(np.where(mask, 0, -1e30), dtype=torch.float32)[None, None] for mask in (seen, near))
-    mixed = len(set(getattr(config, "layer_types", None) or ())) > 1
-    mask = {"full_attention": full, "sliding_attention": sliding} if mixed else sliding
+    far, near = seen, seen
+    if config.model_type.startswith("gemma4"):
+        # Only its sliding layers look ahead, and only in the larger models.
+        far = column <= row
+        near = seen if config.use_bidirectional_attention == "vision" else far
+    near = near & (abs(row - column) < (getattr(config, "sliding_window", None) or len(ids)))
+    full, sliding = (torch.tensor(np.where(mask, 0, -1e30), dtype=torch.float32)[None, None] for mask in (far, near))
+    kinds = set(getattr(config, "layer_types", None) or ())
+    # Recurrent layers take no mask: they stay causal.
+    mask = dict.fromkeys(kinds) | {"full_attention": full, "sliding_attention": sliding} if len(kinds) > 1 else sliding
     return model(torch.tensor([ids]), attention_mask=mask, position_ids=torch.arange(len(ids))[None]).logits[0]
 
 
@@ -154,7 +174,7 @@ def test_bidirectional_spans_of_unequal_length_match_a_masked_run(tiny, name):
         assert nmse(found[seq], masked_logits(tiny(name).model, tokens(rows, seq), first, end)) <= TOLERANCE
 
 
-@pytest.mark.parametrize("name", [name for name, (_, config) in DECODERS.items() if "vision_config" in config])
+@pytest.mark.parametrize("name", [name for name, recipe in DECODERS.items() if "mrope_section" in str(recipe[1])])
 def test_four_axis_positions_match_transformers(tiny, name):
     model, image = tiny(name).model, np.random.default_rng(2).normal(size=(5 * 9, WIDTH)).astype(np.float32)
     grid = [(7, 7 + 3 * row, 7 + 4 * column, 0) for row in range(5) for column in range(9)]

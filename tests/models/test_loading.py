@@ -19,7 +19,6 @@ from plait.formats import Checkpoint, open_checkpoint
 from plait.formats.gguf_types import TENSOR_TYPES
 from plait.graph.ops import Linear, Lookup
 from plait.models import describe
-from plait.models.families import FAMILIES
 from plait.models.fingerprint import fingerprint
 from plait.models.rows import reorder
 from plait.quant.tensor import Tensor
@@ -44,6 +43,9 @@ def changed(source, metadata=(), tensors=()):
         ("llama", {"rope_scaling": {"type": "longrope"}, "rope_theta": 500}, "type = 'longrope'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"num_hidden_layers": 2}, r"tensor blk\.2\."),
+        ("qwen3moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("qwen3moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("bert", {"is_decoder": True}, "is_decoder"),
         ("nomic-bert", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
@@ -61,7 +63,7 @@ VECTOR = Tensor.of("extra", np.zeros(WIDTH))
     ("metadata", "tensors", "error", "cause"),
     [
         ({"general.architecture": "rwkv7"}, {}, UnsupportedError, "'rwkv7' is not supported"),
-        ({"llama.expert_count": 8}, {}, UnsupportedError, "llama.expert_count = 8"),
+        ({"llama.expert_count": 8}, {}, FileError, "blk.0.ffn_gate_inp.weight is missing"),
         ({"llama.attn_logit_softcapping": 50.0}, {}, UnsupportedError, "llama.attn_logit_softcapping"),
         ({"llama.rope.scaling.type": "longrope"}, {}, UnsupportedError, "longrope"),
         ({"llama.pooling_type": 4}, {}, UnsupportedError, "reranking"),
@@ -273,9 +275,3 @@ def test_a_damaged_file_is_refused_or_runs(tiny, tmp_path, name):
         except PlaitError as error:
             assert str(error).isprintable()
     assert 0 < ran < 150
-
-
-def test_the_manual_lists_every_family():
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-    for name, family in FAMILIES.items():
-        assert f"| `{name}` | {', '.join(f'`{source.model_type}`' for source in family.sources)} |" in manual

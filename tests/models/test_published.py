@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+import plait
 from plait.convert import convert
 from plait.formats import open_checkpoint
 from plait.models import describe
@@ -32,6 +33,34 @@ def test_smollm2(published, tmp_path):
     assert tokenizer.decode(found[-1].argmax()) == " Paris"
     convert(checkpoint.path, tmp_path / "m.gguf", "F16")
     assert nmse(every_row(describe(open_checkpoint(tmp_path / "m.gguf")), ids), exact) <= TOLERANCE
+
+
+def test_gpt2(published):
+    checkpoint = published("openai-community/gpt2")
+    model, tokenizer = load(transformers.AutoModelForCausalLM, checkpoint)
+    prompt = "Monday, Tuesday, Wednesday,"
+    ids = tokenizer.encode(" ".join([*SENTENCES, prompt]))
+    found, exact = every_row(describe(checkpoint), ids), reference(model, input_ids=ids).logits[0].numpy()
+    # GPT-2's logits share a large offset, which would hide an error.
+    assert nmse(found - found.mean(1, keepdims=True), exact - exact.mean(1, keepdims=True)) <= TOLERANCE
+    with plait.load(checkpoint.path, quiet=True) as loaded:
+        assert loaded.generate(prompt, temperature=0, max_tokens=3).text == " Thursday, Friday"
+
+
+@pytest.mark.peer
+def test_granite_with_experts(published, tmp_path):
+    """Its 2.7 GB are too much for every run."""
+    checkpoint = published("ibm-granite/granite-3.1-1b-a400m-instruct")
+    question = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+    convert(checkpoint.path, tmp_path / "m.gguf", "Q8_0")
+    for source in (checkpoint.path, tmp_path / "m.gguf"):
+        with plait.load(source, context_size=512, quiet=True) as loaded:
+            assert "Paris" in loaded.chat(question, temperature=0, max_tokens=8).text
+    (tmp_path / "m.gguf").unlink()
+    ids = transformers.AutoTokenizer.from_pretrained(checkpoint.path).encode(" ".join(SENTENCES))
+    found = every_row(describe(checkpoint), ids)
+    model, _ = load(transformers.AutoModelForCausalLM, checkpoint)
+    assert nmse(found, reference(model, input_ids=ids).logits[0]) <= TOLERANCE
 
 
 @pytest.mark.parametrize("kind", [None, "F16"])

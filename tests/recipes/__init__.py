@@ -3,6 +3,8 @@
 - DECODERS, EMBEDDERS, RERANKERS: name -> the class in transformers, its config and, if the random weights need
   adjusting, a function of the model.
 - DIFFERENT_THERE: the names of the recipes for which llama.cpp departs from transformers.
+- SEEDS: name -> the seed of its weights, where 0 leaves two experts so nearly tied for some row that rounding keys
+  to F16 changes the router's choice.
 - HIDDEN_BEFORE_NORM: those whose hidden states are taken before the last norm.
 """
 

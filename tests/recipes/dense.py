@@ -17,6 +17,8 @@ _LONG_ROPE = rope(
     long_factor=[2 + i * 1.5 for i in range(12)],
     partial_rotary_factor=0.75,
 )
+# The tests' contexts are no larger than the original length.
+_LENGTHS = {"original_max_position_embeddings": 1024, "max_position_embeddings": 4096}
 _GPT2 = {"vocab_size": VOCAB, "n_embd": WIDTH, "n_layer": LAYERS, "n_head": 4, "n_positions": 512}
 _GLM4_MOE = {
     "head_dim": 32,
@@ -33,7 +35,7 @@ _GLM4_MOE = {
 _QWEN3_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
 
 DECODERS = {
-    "phi3": ("Phi3ForCausalLM", _LONG_ROPE | _NO_PAD | {"original_max_position_embeddings": 256}),
+    "phi3": ("Phi3ForCausalLM", _LONG_ROPE | _NO_PAD | _LENGTHS),
     "smollm3": ("SmolLM3ForCausalLM", rope() | _NO_PAD | {"num_hidden_layers": 4}),
     "granite": ("GraniteForCausalLM", _GRANITE),
     "glm4": ("Glm4ForCausalLM", rope() | _NO_PAD | {"head_dim": 32}),
@@ -43,3 +45,4 @@ DECODERS = {
     "qwen3moe": ("Qwen3MoeForCausalLM", rope() | _QWEN3_MOE),
     "glm4moe": ("Glm4MoeForCausalLM", rope() | _GLM4_MOE),
 }
+SEEDS = {"glm4moe": 1}
