@@ -122,6 +122,8 @@ def scan(
                 buffer.prefetch((row + _AHEAD) * key_stride + start)
             for offset in range(count):
                 place = (start + offset) * strip
+                # The next item's strip comes in from memory while this one is worked on.
+                source.prefetch(place + depth * strip)
                 # Fusing the decay's product keeps a tiny decay from making slow subnormal numbers.
                 values = target[place] = k.fma(source.load(place, strip), decay, news * key[start + offset])
                 result.add(start, offset, values)
