@@ -51,4 +51,6 @@ def select(owner: str, files: Sequence[str], tag: str | None, *, weights: bool =
         return _gguf_files(owner, files, tag)
     if weights and not stored:
         raise UnsupportedError(f"{owner} has no {WEIGHTS}; plait never loads pickled weights, which can run code")
+    # sentence-transformers keeps each Dense module's weights in a folder of its own.
+    stored += [file for file in files if re.fullmatch(r"\d+_Dense/model\.safetensors", file)]
     return settings + stored if weights else settings

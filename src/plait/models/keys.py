@@ -12,6 +12,8 @@ NORMALIZE = "plait.embedding.normalize"
 MAX_LENGTH = "plait.embedding.max_length"
 # Nor for a limit on positions, where a model would go on with dynamic NTK scaling. This one follows the architecture.
 MAX_POSITION = "plait.max_position"
+# Nor for whether Gemma 4's layers with a window let a bidirectional span see ahead. This too follows the architecture.
+BIDIRECTIONAL_SPANS = "plait.bidirectional_spans"
 
 # plait's name for a sampling default -> GGUF's.
 SAMPLING = MappingProxyType(

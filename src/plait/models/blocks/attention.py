@@ -31,10 +31,10 @@ def layer_heads(parts: Parts, layer: int, window: int | None = None) -> Heads:
     return Heads(queries, keys, key_width, value_width)
 
 
-def windows(parts: Parts, *, period: int = 0, full_first: bool = False) -> list[int | None]:
-    """Each layer's window. Unless the file says otherwise, one layer in `period` has none; with 0, all have one."""
+def windows(parts: Parts, *, period: int = 0, full_first: bool = False, size: int = 0) -> list[int | None]:
+    """Each layer's window. Unless the file says otherwise, all have one of `size` but for one layer in `period`."""
     settings, key = parts.settings, "attention.sliding_window_pattern"
-    size = settings.integer("attention.sliding_window", 0, low=0)
+    size = settings.integer("attention.sliding_window", size, low=0)
     if isinstance(settings.get(key, period), list):
         sliding = [bool(flag) for flag in settings.items(key, int, count=parts.layers)]
     else:

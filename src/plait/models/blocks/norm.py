@@ -39,8 +39,8 @@ def pre_norm(norm: Block | None, block: Block) -> Block:
     return lambda x: x + block(norm(x) if norm else x)
 
 
-def sandwich(before: Block, block: Block, after: Block) -> Block:
-    return lambda x: x + after(block(before(x)))
+def sandwich(before: Block | None, block: Block, after: Block) -> Block:
+    return pre_norm(before, lambda x: after(block(x)))
 
 
 def post_norm(block: Block, norm: Block) -> Block:

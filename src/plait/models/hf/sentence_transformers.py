@@ -1,12 +1,14 @@
-"""The settings that sentence-transformers keeps beside a model: pooling, normalising and the longest input."""
+"""What sentence-transformers keeps beside a model: pooling, Dense modules, normalising and the longest input."""
 
 from pathlib import Path
 from typing import Any
 
 from plait.errors import FileError, UnsupportedError
 from plait.formats.files import read_json, read_object
+from plait.formats.safetensors import WEIGHTS, read_safetensors
 from plait.formats.settings import Settings
 from plait.models import keys
+from plait.models.hf.source import Draft
 
 
 def _settings(folder: Path, name: str, *, optional: bool = True) -> Settings:
@@ -33,8 +35,24 @@ def _refuse_changes_to_text(folder: Path, model: Settings) -> None:
         raise UnsupportedError(f"{config.label}default_prompt_name is not supported")
 
 
-def embedding_keys(folder: Path) -> tuple[keys.Pooling | None, dict[str, Any]]:
-    """The pooling, and plait's own keys for the rest. A folder without modules.json has neither."""
+def _add_dense(draft: Draft, folder: Path, place: str) -> None:
+    """GGUF holds two, which are plain products, and numbers them as EmbeddingGemma's folders are."""
+    name = "dense_3" if "dense_2.weight" in draft.tensors else "dense_2"
+    config = _settings(folder, f"{place}/config.json", optional=False)
+    config.choice("activation_function", {"torch.nn.modules.linear.Identity": None}, "torch.nn.modules.activation.Tanh")
+    config.expect("use_residual", False)
+    tensors = read_safetensors(folder / place / WEIGHTS)
+    if list(tensors) != ["linear.weight"] or f"{name}.weight" in draft.tensors:
+        raise UnsupportedError(f"the Dense module in {place!r} is not supported (only two, with no biases)")
+    draft.add(f"{name}.weight", weight := tensors["linear.weight"])
+    draft.settings.update({f"{name}_feat_in": weight.width, f"{name}_feat_out": weight.rows})
+
+
+def embedding_keys(folder: Path, takes_dense: Draft | None) -> tuple[keys.Pooling | None, dict[str, Any]]:
+    """The pooling, and plait's own keys for the rest. A folder without modules.json has neither.
+
+    Dense modules are added to `takes_dense`, and refused without it.
+    """
     if not (path := folder / "modules.json").exists():
         return None, {}
     if not isinstance(listed := read_json(path), list) or not all(isinstance(module, dict) for module in listed):
@@ -42,8 +60,11 @@ def embedding_keys(folder: Path) -> tuple[keys.Pooling | None, dict[str, Any]]:
     pooling, normalize = None, False
     for module in (Settings(values, "modules.json's ") for values in listed):
         kind, place = module.text("type").rpartition(".")[2], module.text("path", "")
-        if kind == "Pooling" and place.replace("_", "").isalnum():
+        inside = place.replace("_", "").isalnum()
+        if kind == "Pooling" and inside:
             pooling = _pooling(_settings(folder, f"{place}/config.json", optional=False))
+        elif kind == "Dense" and inside and takes_dense and not normalize:
+            _add_dense(takes_dense, folder, place)
         elif kind == "Normalize":
             normalize = True
         elif kind != "Transformer" or place:

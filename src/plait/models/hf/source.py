@@ -47,5 +47,7 @@ class Source:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # The values of `quant_method` that `translate` understands.
     quantized: tuple[str, ...] = ()
+    # Whether the family applies sentence-transformers' Dense modules.
+    dense_modules: bool = False
     # Where two architectures share the `model_type`, whether a config is this one's.
     applies: Callable[[Settings], bool] = lambda config: True

@@ -96,7 +96,7 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     draft = Draft(_config(source, checkpoint.metadata), {})
     _rename(source, checkpoint.tensors, draft)
     source.translate(draft)
-    pooling, embedding = embedding_keys(checkpoint.path)
+    pooling, embedding = embedding_keys(checkpoint.path, draft if source.dense_modules else None)
     if pooling:
         draft.settings["pooling_type"] = keys.POOLINGS.index(pooling)
     metadata = {

@@ -1,0 +1,72 @@
+"""The names and settings that the Gemmas' checkpoints have in common."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from plait.formats.settings import Settings
+from plait.models.blocks.gemma import ACTIVATION
+from plait.models.hf.shared import DECODER_NAMES, translate_head, translate_sizes, translate_windows
+from plait.models.hf.source import Draft, Source
+
+GEMMA_NAMES = MappingProxyType(
+    {
+        **DECODER_NAMES,
+        "layers.{}.post_attention_layernorm": "blk.{}.post_attention_norm",
+        "layers.{}.pre_feedforward_layernorm": "blk.{}.ffn_norm",
+        "layers.{}.post_feedforward_layernorm": "blk.{}.post_ffw_norm",
+    }
+)
+# Published configs leave out whatever equals its default.
+_DEFAULTS = MappingProxyType(
+    {
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+        "tie_word_embeddings": True,
+    }
+)
+
+
+def gemma_source(
+    model_type: str, translate: Callable[[Draft], None], names: Mapping[str, str] = GEMMA_NAMES, /, **defaults: Any
+) -> Source:
+    """Of a model that also sees or hears, only the text side is read."""
+    prefix = r"(model\.)?(language_model\.)?(model\.)?"
+    ignored = r"(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*|.*rotary_emb\.inv_freq"
+    return Source(model_type, names, translate, _DEFAULTS | defaults, prefix, ignored)
+
+
+def translate_gemma(draft: Draft, period: int) -> None:
+    """All but RoPE. Unless the config lists the layers' kinds, the last of every `period` has no window."""
+    config, settings = draft.config, draft.settings
+    translate_sizes(draft)
+    translate_head(draft)
+    sliding = [(layer + 1) % period > 0 for layer in range(settings["block_count"])]
+    settings["attention.sliding_window"] = 0
+    translate_windows(draft, config.integer("sliding_window", 0, low=0), sliding)
+    settings["attention.layer_norm_rms_epsilon"] = config.number("rms_norm_eps", 1e-6)
+    settings["final_logit_softcapping"] = config.number("final_logit_softcapping", 0)
+    if (named := config.text("hidden_activation", ACTIVATION)) != ACTIVATION:
+        settings["hidden_activation"] = named
+
+
+def translate_local_rope(draft: Draft) -> None:
+    """The layers with a window have a base of their own, and no scaling."""
+    config = draft.config
+    near = config.section("rope_parameters").section("sliding_attention")
+    near.expect("rope_type", "default")
+    near.expect("partial_rotary_factor", 1)
+    draft.settings["rope.freq_base_swa"] = near.number("rope_theta", config.number("rope_local_base_freq", 10_000))
+
+
+def far_rope_parameters(config: Settings) -> Settings:
+    """Those of the layers with no window. Older files have `rope_scaling`, which is theirs alone."""
+    far = config.section("rope_parameters").section("full_attention")
+    scaling = config.section("rope_scaling")
+    return Settings({**far.values, **scaling.values}, scaling.label if scaling.values else far.label)

@@ -1,0 +1,79 @@
+"""The Gemmas and gpt-oss."""
+
+from tests.recipes import DECODER, VOCAB, rope
+
+_NEAR, _FAR = "sliding_attention", "full_attention"
+_WINDOWED = DECODER | {"head_dim": 32, "sliding_window": 24}
+# llama.cpp takes Gemma's scale from the width of a head.
+_GEMMA = _WINDOWED | {"query_pre_attn_scalar": 32}
+_GEMMA2 = _GEMMA | rope() | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 10.0}
+_ROPES = {
+    _NEAR: {"rope_type": "default", "rope_theta": 100.0},
+    _FAR: {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
+}
+_GEMMA3 = _GEMMA | {"layer_types": [_NEAR, _FAR, _NEAR], "rope_parameters": _ROPES}
+_SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SEEING = {"text_config": _GEMMA3 | {"query_pre_attn_scalar": 12}, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}
+
+_PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.25}
+_GEMMA4 = _WINDOWED | {
+    "global_head_dim": 64,
+    "rope_parameters": _ROPES | {_FAR: _PROPORTIONAL},
+    "final_logit_softcapping": 10.0,
+    "vocab_size_per_layer_input": VOCAB,
+}
+_SMALL = {
+    "num_hidden_layers": 5,
+    "layer_types": [_NEAR, _NEAR, _FAR, _NEAR, _FAR],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+}
+_LARGE = {
+    "layer_types": [_NEAR, _NEAR, _FAR],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
+_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+
+_YARN = {"factor": 16.0, "original_max_position_embeddings": 32}
+_GPT_OSS = _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+def _norms_near_one(model):
+    """These norms add 1 to their weights."""
+    for name, weight in model.named_parameters():
+        if name.endswith("norm.weight"):
+            weight -= 1
+
+
+def _soft_scores(model):
+    """Gemma 4 leaves the scaling of its scores to these weights."""
+    for name, weight in model.named_parameters():
+        if name.endswith("q_norm.weight"):
+            weight *= len(weight) ** -0.5
+
+
+def _reach_the_clamps(model):
+    for layer in model.model.layers:
+        layer.mlp.experts.gate_up_proj *= 6
+        layer.mlp.experts.down_proj *= 0.05
+
+
+DECODERS = {
+    "gemma2": ("Gemma2ForCausalLM", _GEMMA2, _norms_near_one),
+    "gemma3": ("Gemma3ForCausalLM", _GEMMA3, _norms_near_one),
+    "gemma3-seeing": ("Gemma3ForConditionalGeneration", _SEEING, _norms_near_one),
+    "gemma4-small": ("Gemma4ForCausalLM", _GEMMA4 | _SMALL, _soft_scores),
+    "gemma4-experts": ("Gemma4ForConditionalGeneration", {"text_config": _GEMMA4 | _LARGE | _EXPERTS}, _soft_scores),
+    "gemma4-unified": ("Gemma4UnifiedForConditionalGeneration", {"text_config": _GEMMA4 | _LARGE}, _soft_scores),
+    "gpt-oss": ("GptOssForCausalLM", _GPT_OSS | rope("yarn", **_YARN), _reach_the_clamps),
+}
+EMBEDDERS = {
+    "gemma-embedding": ("Gemma3TextModel", _GEMMA3 | {"use_bidirectional_attention": True}, _norms_near_one),
+}
+# llama.cpp reads no scale for Gemma's scores.
+DIFFERENT_THERE = {"gemma3-seeing"}
+HIDDEN_BEFORE_NORM = {"gpt-oss"}
