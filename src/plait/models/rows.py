@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.errors import FileError, UnsupportedError
-from plait.quant.layouts import FLOATS
+from plait.quant.layouts import F32, FLOATS
 from plait.quant.tensor import Tensor
 
 
@@ -64,6 +64,21 @@ def reorder(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
         return tensor.read(first, int(wanted.max(initial=first - 1)) + 1).take(wanted - first, axis=0)
 
     return replace(tensor, read=read)
+
+
+def unpacked(tensor: Tensor) -> Tensor:
+    """A quantized tensor's values as F32. Floats stay as they are."""
+    if tensor.layout in FLOATS:
+        return tensor
+    import gguf
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        if start == stop:
+            return np.empty((0, F32.row_bytes(tensor.width)), np.uint8)
+        kind = gguf.GGMLQuantizationType(tensor.layout.ggml_type)
+        return gguf.quants.dequantize(tensor.read(start, stop), kind).view(np.uint8)
+
+    return replace(tensor, layout=F32, read=read)
 
 
 def transposed(tensor: Tensor) -> Tensor:

@@ -20,9 +20,10 @@ def _norm(parts: Parts, name: str, width: int, eps: float, center: bool) -> Bloc
     return lambda x: Norm(x, weight, eps, bias, center)
 
 
-def rms_norm(parts: Parts, name: str, width: int | None = None) -> Block:
-    """Over the whole row, or over each run of `width` columns."""
-    return _norm(parts, name, width or parts.width, _eps(parts, _RMS_EPS, _EPS), center=False)
+def rms_norm(parts: Parts, name: str, width: int | None = None, *, key: str = _RMS_EPS) -> Block:
+    """Over the whole row, or over each run of `width` columns. An epsilon under `key` wins over the usual one."""
+    eps = parts.settings.number(key, _eps(parts, _RMS_EPS, _EPS))
+    return _norm(parts, name, width or parts.width, eps, center=False)
 
 
 def plain_norm(parts: Parts, width: int) -> Block:

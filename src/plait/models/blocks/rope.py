@@ -57,7 +57,7 @@ def slowed(frequencies: Floats, stored: Tensor) -> Floats:
     return frequencies / divisors
 
 
-def _scaled(parts: Parts, base: float, width: int, truncate: bool) -> tuple[Floats, float]:
+def _scaled(parts: Parts, base: float, width: int, truncate: bool, yarn_slope: float) -> tuple[Floats, float]:
     """The frequencies, and the magnitude of their sines and cosines."""
     settings, frequencies = parts.settings, base_frequencies(base, width)
     # A factor with no type is linear, and a factor of 0 is unset. Old files have the second key.
@@ -73,7 +73,7 @@ def _scaled(parts: Parts, base: float, width: int, truncate: bool) -> tuple[Floa
         trained = settings.integer("rope.scaling.original_context_length", parts.context_length)
         share = _yarn_share(settings, base, width, trained, truncate)
         frequencies *= 1 - share + share / factor
-        magnitude *= settings.positive("rope.scaling.yarn_attn_factor", yarn_magnitude(factor))
+        magnitude *= settings.positive("rope.scaling.yarn_attn_factor", yarn_magnitude(factor, yarn_slope))
     # Llama 3's scaling is stored as a divisor for each frequency.
     if stored := parts.weights.optional_vector("rope_freqs.weight", width // 2):
         frequencies = slowed(frequencies, stored)
@@ -114,10 +114,14 @@ def rope(
     base_key: str = "rope.freq_base",
     base: float = 10_000,
     truncate: bool = True,
+    yarn_slope: float = 1.0,
 ) -> Rope:
-    """`base` is for files that lack `base_key`, and `truncate` for those that do not say it of YaRN's ramp."""
+    """`base` is for files that lack `base_key`, and `truncate` for those that do not say it of YaRN's ramp.
+
+    `yarn_slope` gives YaRN's magnitude, for files that have none.
+    """
     settings = parts.settings
     width = _rotated_width(settings, "rope.dimension_count", parts.key_width)
-    frequencies, magnitude = _scaled(parts, settings.number(base_key, base, low=1.001), width, truncate)
+    frequencies, magnitude = _scaled(parts, settings.number(base_key, base, low=1.001), width, truncate, yarn_slope)
     turning = _axes(settings, width // 2, axes) if axes else (0,) * (width // 2)
     return Rope(Angles(tuple(frequencies.tolist()), turning, magnitude), parts.key_width, adjacent)

@@ -3,6 +3,7 @@
 from types import MappingProxyType
 
 from plait.models.families.bert import BERT
+from plait.models.families.deepseek import DEEPSEEK2
 from plait.models.families.gemma import GEMMA2, GEMMA3, GEMMA_EMBEDDING
 from plait.models.families.gemma4 import GEMMA4
 from plait.models.families.glm import GLM4, GLM4_MOE
@@ -37,6 +38,7 @@ _ALL = (
     GEMMA3,
     GEMMA4,
     GPT_OSS,
+    DEEPSEEK2,
     QWEN3_NEXT,
     QWEN35,
     QWEN35_MOE,
