@@ -15,7 +15,7 @@ ORIGINAL = 64
 
 @pytest.fixture
 def phi3(tiny):
-    return tiny("phi3", original_max_position_embeddings=ORIGINAL, sliding_window=40)
+    return tiny("phi", original_max_position_embeddings=ORIGINAL, sliding_window=40)
 
 
 def logits(description, size, rows):

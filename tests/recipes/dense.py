@@ -35,7 +35,8 @@ _GLM4_MOE = {
 _QWEN3_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
 
 DECODERS = {
-    "phi3": ("Phi3ForCausalLM", _LONG_ROPE | _NO_PAD | _LENGTHS),
+    # llama.cpp expects certain tokens of any model whose name has "phi3" in it.
+    "phi": ("Phi3ForCausalLM", _LONG_ROPE | _NO_PAD | _LENGTHS),
     "smollm3": ("SmolLM3ForCausalLM", rope() | _NO_PAD | {"num_hidden_layers": 4}),
     "granite": ("GraniteForCausalLM", _GRANITE),
     "glm4": ("Glm4ForCausalLM", rope() | _NO_PAD | {"head_dim": 32}),
