@@ -83,7 +83,7 @@ def convert(
     }
     metadata = {**description.metadata, "general.file_type": FILE_TYPES[layout], "general.quantization_version": 2}
     if checkpoint.kind == "hf":
-        metadata |= gguf_metadata(checkpoint.path)
+        metadata |= gguf_metadata(checkpoint.path, description.vocab_size)
         if description.tag_count:
             metadata["tokenizer.ggml.token_type_count"] = description.tag_count
     write_gguf(path, metadata, tensors | description.skipped, progress)

@@ -21,7 +21,7 @@ from plait.quant.layouts import MXFP4
 from plait.quant.tensor import Tensor
 from tests.models.running import TOLERANCE, every_row, reference, tokens
 from tests.models.test_peer import peer
-from tests.tiny import WIDTH, Tiny, nmse
+from tests.tiny import VOCAB, WIDTH, Tiny, nmse
 
 IDS = tokens(75)
 # Products with quantized weights round their inputs to eight bits.
@@ -131,6 +131,32 @@ def test_the_recipes_show_a_wrong_setting(tiny, name, overrides):
 def test_settings_are_refused_by_name(tiny, tmp_path, name, settings, cause):
     with pytest.raises(PlaitError, match=cause):
         describe(altered(tiny(name), tmp_path / "m", settings))
+
+
+@pytest.mark.parametrize("added", [0, 100])
+def test_the_converted_file_has_one_token_for_each_row(tiny, tmp_path, added):
+    """Gemma 3 1B's tokenizer has an image token that the model lacks, and 4B's config does not give its padding."""
+    from transformers import PreTrainedTokenizerFast
+
+    altered(tiny("gemma3-seeing"), tmp_path / "m", dropped=["vocab_size"])
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny("gemma3-seeing").folder)
+    tokenizer.add_tokens([f"<image_{i}>" for i in range(added)], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "m")
+    assert len(tokenizer) != VOCAB
+    convert(tmp_path / "m", tmp_path / "m.gguf", "F32")
+    assert len(open_checkpoint(tmp_path / "m.gguf").metadata["tokenizer.ggml.tokens"]) == VOCAB
+
+
+def test_suppressed_tokens_are_never_sampled(tiny, tmp_path):
+    def written(path):
+        with plait.load(path) as model:
+            return set(model.generate(IDS, max_tokens=8, temperature=0).choices[0].tokens)
+
+    usual = written(tiny("gemma4-unified").folder)
+    shutil.copytree(tiny("gemma4-unified").folder, tmp_path / "m")
+    (tmp_path / "m" / "generation_config.json").write_text(json.dumps({"suppress_tokens": sorted(usual)}))
+    convert(tmp_path / "m", tmp_path / "m.gguf", "F32")
+    assert usual and written(tmp_path / "m") == written(tmp_path / "m.gguf") and not usual & written(tmp_path / "m")
 
 
 @pytest.fixture(scope="module")

@@ -113,7 +113,8 @@ class Answer(Task):
         self._index = index
         self._limit = limit
         options, tokenizer = request.options, request.tokenizer
-        banned = [token for token in tokenizer.end_tokens if options.ignore_eos and token < vocab_size]
+        unwanted = (*tokenizer.vocabulary.suppressed, *(tokenizer.end_tokens if options.ignore_eos else ()))
+        banned = [token for token in unwanted if token < vocab_size]
         self._grammar = request.grammar and request.grammar.copy()
         self._sampler = Sampler(
             options, adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes), index, self._grammar

@@ -25,11 +25,16 @@ _PROBE_PARTS = (
 )
 
 
-def gguf_metadata(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """The tokenizer.* keys: strings, booleans, token ids, lists of strings and NumPy arrays."""
+def gguf_metadata(folder: str | os.PathLike[str], rows: int | None = None) -> dict[str, Any]:
+    """The tokenizer.* keys: strings, booleans, token ids, lists of strings and NumPy arrays.
+
+    llama.cpp wants a token for each of the model's `rows`, and no more. Gemma 3 has more or fewer, by its size.
+    """
     vocabulary = read_folder(Path(folder))
     backend = vocabulary.backend()
-    pieces = [vocabulary.piece(token) for token in range(vocabulary.size)]
+    # Only added tokens that nothing else names can be left out.
+    needed = max(backend.get_vocab_size(with_added_tokens=False) - 1, *vocabulary.end_tokens, 0) + 1
+    pieces = [vocabulary.piece(token) for token in range(max(rows or vocabulary.size, needed))]
     kinds = _kinds(vocabulary, pieces)
     tokens = [f"[PAD{token}]" if piece is None else piece for token, piece in enumerate(pieces)]
     describe = {"BPE": _bpe, "WordPiece": _wordpiece, "Unigram": _unigram}.get(type(backend.model).__name__)
@@ -37,6 +42,8 @@ def gguf_metadata(folder: str | os.PathLike[str]) -> dict[str, Any]:
         raise UnsupportedError(f"GGUF cannot hold the {type(backend.model).__name__} tokenizer of {folder}")
     fields = {"tokens": tokens, "token_type": np.array(kinds, np.int32), **_special_tokens(vocabulary)}
     fields |= describe(vocabulary, json.loads(backend.model.__getstate__()), tokens, kinds)
+    if vocabulary.suppressed:
+        fields["suppress_tokens"] = np.array(vocabulary.suppressed, np.int32)
 
     metadata = {PREFIX + key: value for key, value in fields.items()}
     for name, template in vocabulary.templates.items():

@@ -62,6 +62,7 @@ def read_folder(folder: Path) -> Vocabulary:
         end_tokens=frozenset([*listed_ends, *ends.values(), *_ids(named.get("eos_token"), size)]),
         frame=_frame(backend, placeholder, settings, named),
         templates=_templates(folder, settings),
+        suppressed=tuple(_ids(generation.get("suppress_tokens"), size)),
     )
 
 

@@ -72,6 +72,7 @@ def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
     tokens = [*fields.tokens, placeholder]
     model = build(_Parts(fields, tokens, literals | {placeholder: size}, added, named.get("unk_token")))
     declared_ends = (named.get("eos_token"), *map(fields.token, END_KEYS))
+    suppressed = fields.numbers("suppress_tokens", "iu").tolist() if fields.has("suppress_tokens") else []
     return Vocabulary(
         size=size,
         piece=lambda token: None if kinds[token] == Kind.UNUSED else model.tokens[token],
@@ -86,6 +87,7 @@ def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
         end_tokens=frozenset(token for token in (*declared_ends, *ends.values()) if token is not None),
         frame=_frame(fields, model, named),
         templates=fields.templates(),
+        suppressed=tuple(token for token in suppressed if 0 <= token < size),
     )
 
 

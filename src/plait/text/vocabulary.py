@@ -81,6 +81,8 @@ class Vocabulary:
     frame: Frame
     templates: Mapping[str, str]
     """Chat templates by name; the usual one is "default"."""
+    suppressed: tuple[int, ...] = ()
+    """Tokens that the model's makers say must never be sampled."""
 
 
 def new_placeholder() -> str:
