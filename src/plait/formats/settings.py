@@ -12,6 +12,16 @@ T = TypeVar("T")
 
 _MAX_INTEGER = 2**31 - 1
 _MAX_NUMBER = 1e30
+_MAX_LISTED = 12
+
+
+def _offer(given: str, choices: Mapping[Any, object]) -> str:
+    from difflib import get_close_matches
+
+    names = [str(choice) for choice in choices]
+    if len(names) <= _MAX_LISTED:
+        return f"only {', '.join(names)}"
+    return f"of the {len(names)} that are, the nearest are {', '.join(get_close_matches(given, names, cutoff=0))}"
 
 
 class Settings:
@@ -80,8 +90,8 @@ class Settings:
         """What the value stands for. A value that is not among `choices` is refused as not implemented."""
         value = self.get(key, default)
         if not isinstance(value, str | int | float) or value not in choices:
-            known = ", ".join(map(str, choices))
-            raise UnsupportedError(f"{self.label}{key} = {reprlib.repr(value)} is not supported (only {known})")
+            shown = reprlib.repr(value)
+            raise UnsupportedError(f"{self.label}{key} = {shown} is not supported ({_offer(shown, choices)})")
         return choices[value]
 
     def expect(self, key: str, *allowed: object) -> None:
