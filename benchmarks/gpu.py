@@ -13,23 +13,20 @@ import sys
 import tempfile
 import time
 import zlib
-from functools import cache
 from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
-from tokenizers.pre_tokenizers import ByteLevel
+from random_weights import CYCLE, cycle, finer, matrix, metadata_for
 
 import plait
 from plait.formats.gguf_writer import write_gguf
-from plait.quant.layouts import Q4_K, Q6_K, Blocks
+from plait.quant.layouts import Q4_K, Q6_K
 from plait.quant.tensor import Tensor
 
 WIDTH, INNER, HEADS, KEY_HEADS, HEAD, VOCAB = 4096, 14336, 32, 8, 128, 128256
 ROPE_BASE, EPS = 500000.0, 1e-5
-# Every matrix is a stretch of one cycle of random blocks. Its length is prime, so a matrix's rows all differ.
-CYCLE = 131071
 TOLERANCE = 1e-4
 STEPS = 128
 # What is timed: sequences, and the tokens in each prompt.
@@ -46,35 +43,14 @@ MATRICES = {
 }
 
 
-@cache
-def cycle(layout: Blocks) -> np.ndarray:
-    """Random blocks whose weights have mean 0 and a deviation near 0.015."""
-    blocks = np.random.default_rng(0).integers(0, 256, (CYCLE, layout.block_bytes), np.uint8)
-    for offset, value in {Q4_K: {Q4_K.d: 6e-5, Q4_K.m: 7.5 * 6e-5}, Q6_K: {Q6_K.d: 1.1e-5}}[layout].items():
-        blocks[:, offset : offset + 2] = np.float16([value]).view(np.uint8)
-    return blocks
-
-
-def matrix(name: str, layout: Blocks, rows: int, width: int) -> Tensor:
-    first, per_row = zlib.crc32(name.encode()), width // layout.block
-
-    def read(start: int, stop: int) -> np.ndarray:
-        picked = (first + np.arange(start * per_row, stop * per_row)) % CYCLE
-        return cycle(layout).take(picked, axis=0).reshape(stop - start, -1)
-
-    return Tensor(name, layout, (rows, width), read)
-
-
 def contents(layers: int) -> tuple[dict, dict[str, Tensor]]:
     """A GGUF file's metadata and tensors."""
     tensors = [matrix("token_embd.weight", Q4_K, VOCAB, WIDTH), matrix("output.weight", Q6_K, VOCAB, WIDTH)]
     norms = ["output_norm", *(f"blk.{i}.{part}_norm" for i in range(layers) for part in ("attn", "ffn"))]
     tensors += [Tensor.of(f"{name}.weight", np.ones(WIDTH)) for name in norms]
     for i in range(layers):
-        # The layers to which llama.cpp's Q4_K_M gives more bits.
-        finer = i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2
         for part, (_, rows, width) in MATRICES.items():
-            layout = Q6_K if finer and part in ("attn_v", "ffn_down") else Q4_K
+            layout = Q6_K if finer(i, layers) and part in ("attn_v", "ffn_down") else Q4_K
             tensors.append(matrix(f"blk.{i}.{part}.weight", layout, rows, width))
     settings = {
         "block_count": layers,
@@ -86,15 +62,7 @@ def contents(layers: int) -> tuple[dict, dict[str, Tensor]]:
         "attention.layer_norm_rms_epsilon": EPS,
         "rope.freq_base": ROPE_BASE,
     }
-    vocabulary = {
-        "model": "gpt2",
-        "pre": "llama-bpe",
-        "tokens": [*sorted(ByteLevel.alphabet()), *(f"t{number}" for number in range(VOCAB - 256))],
-        "merges": ["t 0"],
-    }
-    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in settings.items()}
-    metadata |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
-    return metadata, {tensor.name: tensor for tensor in tensors}
+    return metadata_for("llama", settings, VOCAB), {tensor.name: tensor for tensor in tensors}
 
 
 def peer(tensors: dict[str, Tensor], layers: int) -> torch.nn.Module:

@@ -1,0 +1,65 @@
+"""Random quantized weights of any size, made as fast as they can be copied."""
+
+import math
+import zlib
+from functools import cache
+
+import gguf
+import numpy as np
+from tokenizers.pre_tokenizers import ByteLevel
+
+from plait.quant.layouts import Blocks
+from plait.quant.tensor import Tensor
+
+# Every matrix is a stretch of one cycle of random blocks. Its length is prime, so that many rows in a row all differ.
+CYCLE = 131071
+DEVIATION = 0.015
+
+
+def _set_scale(blocks: np.ndarray, layout: Blocks, scale: float) -> None:
+    if layout.exponent:
+        blocks[:, layout.d] = 128 + round(math.log2(scale))
+        return
+    blocks[:, layout.d : layout.d + 2] = np.float16([scale]).view(np.uint8)
+    if layout.m is not None:
+        middle = (2**layout.code_bits - 1) / 2
+        blocks[:, layout.m : layout.m + 2] = np.float16([-layout.min_sign * middle * scale]).view(np.uint8)
+
+
+@cache
+def cycle(layout: Blocks, deviation: float = DEVIATION) -> np.ndarray:
+    """Random blocks whose weights have a mean near 0 and about this deviation."""
+    blocks = np.random.default_rng(0).integers(0, 256, (CYCLE, layout.block_bytes), np.uint8)
+    _set_scale(blocks, layout, 1)
+    _set_scale(blocks, layout, deviation / gguf.quants.dequantize(blocks[:1024], layout.ggml_type).std())
+    return blocks
+
+
+def matrix(name: str, layout: Blocks, *shape: int, deviation: float = DEVIATION) -> Tensor:
+    first, per_row = zlib.crc32(name.encode()), shape[-1] // layout.block
+
+    def read(start: int, stop: int) -> np.ndarray:
+        picked = (first + np.arange(start * per_row, stop * per_row)) % CYCLE
+        return cycle(layout, deviation).take(picked, axis=0).reshape(stop - start, -1)
+
+    return Tensor(name, layout, shape, read)
+
+
+def finer(layer: int, layers: int) -> bool:
+    """Whether llama.cpp's Q4_K_M gives more bits to a layer's values and down projection."""
+    return layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
+def metadata_for(architecture: str, settings: dict, vocab: int) -> dict:
+    """`settings` under their prefix, and a vocabulary of made-up tokens."""
+    vocabulary = {
+        "model": "gpt2",
+        "pre": "llama-bpe",
+        "tokens": [*sorted(ByteLevel.alphabet()), *(f"t{number}" for number in range(vocab - 256))],
+        "merges": ["t 0"],
+    }
+    return {
+        "general.architecture": architecture,
+        **{f"{architecture}.{key}": value for key, value in settings.items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()},
+    }
