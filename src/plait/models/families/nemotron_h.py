@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from types import MappingProxyType
 
+from plait.errors import UnsupportedError
 from plait.formats.settings import Settings
 from plait.models.blocks.attention import attention
 from plait.models.blocks.ffn import feed_forward
@@ -54,8 +55,8 @@ def translate(draft: Draft) -> None:
     config.expect("mamba_hidden_act", "silu", "swish")
     config.expect("sliding_window", 0)
     # transformers spells infinity as an object.
-    if (limit := config.get("time_step_limit", [0, math.inf])) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
-        config.malformed("time_step_limit", "0 to infinity, as plait does not clamp time steps", limit)
+    if config.get("time_step_limit", [0, math.inf]) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+        raise UnsupportedError(f"{config.label}time_step_limit is not supported, other than 0 to infinity")
     translate_sizes(draft)
     translate_head(draft)
     widths = {"-": settings["feed_forward_length"]}
