@@ -4,6 +4,7 @@ transformers gets the same weights, unpacked by the gguf package: in float32 as 
 the GPU's memory, and in bfloat16 as the peer. `--layers` makes the model fit a smaller card.
 
 python benchmarks/gpu.py [--layers 32] [--no-peer] [--tests]
+python benchmarks/gpu.py MODEL...    times these instead, and checks them against the CPU
 """
 
 import argparse
@@ -29,6 +30,8 @@ WIDTH, INNER, HEADS, KEY_HEADS, HEAD, VOCAB = 4096, 14336, 32, 8, 128, 128256
 ROPE_BASE, EPS = 500000.0, 1e-5
 TOLERANCE = 1e-4
 STEPS = 128
+# Prompts draw on this many tokens, which any model has.
+PROMPT_TOKENS = 30000
 # What is timed: sequences, and the tokens in each prompt.
 LOADS = ((1, 512), (8, 128), (32, 128), (1, 4096))
 # GGUF's names for a layer's matrices, and transformers'.
@@ -99,7 +102,7 @@ def peer(tensors: dict[str, Tensor], layers: int) -> torch.nn.Module:
 
 
 def prompts(count: int, length: int, seed: int) -> list[list[int]]:
-    return np.random.default_rng([count, length, seed]).integers(VOCAB, size=(count, length)).tolist()
+    return np.random.default_rng([count, length, seed]).integers(PROMPT_TOKENS, size=(count, length)).tolist()
 
 
 def our_logits(model: plait.Model, ids: list[int]) -> np.ndarray:
@@ -115,7 +118,7 @@ def our_logits(model: plait.Model, ids: list[int]) -> np.ndarray:
 
 def our_seconds(model: plait.Model, ids: list[list[int]], count: int) -> float:
     start = time.perf_counter()
-    replies = model.generate_many(ids, max_tokens=count, seed=0)
+    replies = model.generate_many(ids, max_tokens=count, seed=0, ignore_eos=True)
     assert all(len(reply.tokens) == count for reply in replies)
     return time.perf_counter() - start
 
@@ -143,8 +146,19 @@ def nmse(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sum((found - expected) ** 2, dtype=np.float64) / np.sum(expected**2, dtype=np.float64))
 
 
+def measure(path: str | Path, ids: list[int], loads: tuple[tuple[int, int], ...]) -> np.ndarray:
+    """Print a model's rates, and return its logits for `ids`."""
+    start = time.perf_counter()
+    with plait.load(path, device="cuda", context_size=16384, quiet=True) as model:
+        print(f"{torch.cuda.get_device_name()}: {model.name} loaded in {time.perf_counter() - start:.1f} s", flush=True)
+        for sequences, length in loads:
+            print("plait       ", rates(our_seconds, model, sequences, length, STEPS, 3), flush=True)
+        return our_logits(model, ids)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--no-peer", action="store_true", help="check against transformers, but do not time it")
     parser.add_argument("--tests", action="store_true", help="first run the tests marked gpu (with pytest-xdist)")
@@ -153,18 +167,19 @@ def main() -> None:
         tests = Path(__file__).parent.parent / "tests/backends/cuda"
         subprocess.run([sys.executable, "-m", "pytest", "-q", "-n", "8", tests], check=True)
 
+    ids = prompts(1, 200, 0)[0]
+    for name in args.models:
+        ours = measure(name, ids, LOADS[::2])
+        with plait.load(name, context_size=1024, quiet=True) as model:
+            print(f"NMSE against the CPU, whose activations are 8-bit: {nmse(ours, our_logits(model, ids)):.1e}")
+    if args.models:
+        return
+
     metadata, tensors = contents(args.layers)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "random-Q4_K_M.gguf"
         write_gguf(path, metadata, tensors)
-        start = time.perf_counter()
-        with plait.load(path, device="cuda", context_size=16384, quiet=True) as model:
-            size = f"{path.stat().st_size / 1e9:.2f} GB"
-            print(f"{torch.cuda.get_device_name()}: {size} loaded in {time.perf_counter() - start:.1f} s", flush=True)
-            ids = prompts(1, 200, 0)[0]
-            ours = our_logits(model, ids)
-            for sequences, length in LOADS:
-                print("plait       ", rates(our_seconds, model, sequences, length, STEPS, 3), flush=True)
+        ours = measure(path, ids, LOADS)
 
     reference, given = peer(tensors, args.layers), torch.tensor([ids], device="cuda")
     exact = reference(given).logits[0].cpu().numpy()

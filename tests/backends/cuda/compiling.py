@@ -7,6 +7,7 @@ It is a program of its own because a process that interprets Triton cannot also 
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,10 +20,14 @@ from plait.backends.cuda.device import Device
 from plait.backends.cuda.inputs import SHORT_TILE, TALL_TILE, Shape
 from plait.formats import open_checkpoint
 from plait.graph import ops
+from plait.graph.columns import Clamp, Columns, Join
+from plait.graph.experts import Blend, ExpertLinear, Route
 from plait.graph.graph import Graph
+from plait.graph.recurrent import DeltaRule
 from plait.models import describe
 from plait.quant.layouts import F16, LAYOUTS, Q8_0
 from tests.backends.ops import random_weights, rows_in
+from tests.backends.test_recurrent import convolution, scan
 
 # An A100's and an H100's.
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -36,7 +41,16 @@ def cases(capability, folders):
         weight, _ = random_weights(layout, 64, 512, np.random.default_rng(0))
         # Each type gets one size of tile on one GPU, and the other size on the other.
         yield Graph({"out": ops.Linear(x, weight)}), (FEW, MANY)[(index + capability // 10) % 2], F16, {"multiply"}
-    yield Graph({"out": ops.Rotate(x, ops.Angles((1.0,), (0,)), 64, True)}), FEW, F16, set()
+    route = Route(Columns(x, 0, 16), 2, groups=4, groups_kept=2)
+    stack = replace(random_weights(Q8_0, 16 * 64, 512, np.random.default_rng(0))[0], shape=(16, 64, 512))
+    turned = ops.Rotate(Clamp(Join(x, x, 2), 0, 1), ops.Angles((1.0,), (0,)), 64, True)
+    for shape in (FEW, MANY):
+        yield Graph({"a": turned, "b": Blend(ExpertLinear(x, stack, route), route)}), shape, F16, {"multiply_experts"}
+    for node, *_ in (
+        convolution(256, 4, np.random.default_rng(0)),
+        scan(DeltaRule, 2, 32, 1, 128, False, np.random.default_rng(0)),
+    ):
+        yield Graph({"out": node}), FEW._replace(runs=1), F16, set()
     for index, folder in enumerate(folders):
         graph = describe(open_checkpoint(folder)).graph()
         yield graph, FEW, F16, set()

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from plait.backends.cpu.backend import CpuBackend
+
 REAL = torch.cuda.is_available()
 if not REAL:
     # Triton reads this as it is imported.
@@ -51,5 +53,12 @@ def gpu(device, monkeypatch):
 
     monkeypatch.setattr("plait.backends.cuda.device.find", lambda name: device)
     backend = CudaBackend(device)
+    yield backend
+    backend.close()
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    backend = CpuBackend(threads=2)
     yield backend
     backend.close()

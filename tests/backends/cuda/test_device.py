@@ -33,7 +33,8 @@ def launched_kernels():
     """The kernels that the backend's source hands to `launch`."""
     sources = (path.read_text() for path in (Path(plait.__file__).parent / "backends/cuda").rglob("*.py"))
     calls = (node for source in sources for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
-    return {call.args[0].attr for call in calls if getattr(call.func, "attr", "") == "launch" and call.args}
+    launches = (call for call in calls if getattr(call.func, "attr", "") in ("launch", "across") and call.args)
+    return {call.args[0].attr for call in launches if isinstance(call.args[0], ast.Attribute)}
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper(tiny):

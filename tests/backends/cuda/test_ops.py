@@ -5,24 +5,18 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from plait.backends.cpu.backend import CpuBackend
-from plait.graph import ops
+from plait.graph import columns, ops
 from plait.graph.graph import Graph
 from plait.graph.state import PAGE, Paged
 from plait.quant.layouts import F16, Q8_0
 from plait.quant.tensor import Tensor
 from plait.runtime.capacity import row_bytes
+from tests.backends import test_ops as on_cpu
+from tests.backends.cuda.conftest import REAL
 from tests.backends.ops import rows_in, runner, step_of
 from tests.tiny import nmse
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def cpu():
-    backend = CpuBackend(threads=2)
-    yield backend
-    backend.close()
 
 
 def normal(*shape, seed=0):
@@ -38,7 +32,9 @@ def picked(x, width, seed):
 def test_activations_match_out_to_their_tails(gpu, cpu, kind):
     x = np.geomspace(1e-6, 200, 300) * np.array([[1], [-1]])
     node = ops.Activate(kind, rows_in(300)) * 3.0
-    np.testing.assert_allclose(runner(gpu, node)(x), runner(cpu, node)(x), rtol=1e-5, atol=3e-6)
+    # The slowest decays come from softplus's tail, so its small values must be right too.
+    tolerance = {"softplus": 1e-30, "exp": 1e-30}.get(kind, 3e-6)
+    np.testing.assert_allclose(runner(gpu, node)(x), runner(cpu, node)(x), rtol=1e-5, atol=tolerance)
 
 
 @pytest.mark.parametrize("adjacent", [False, True])
@@ -57,6 +53,7 @@ def test_partial_rotation_at_far_positions(gpu, cpu, adjacent):
         (Paged(0, 1, 96, 32, window=20), 7, Q8_0),
         (Paged(0, 1, 256, 256), 1, Q8_0),
         (Paged(0, 1, 128, 128, window=70), 4, F16),
+        *[(Paged(0, 1, 576, 512), 16, kv_type) for kv_type in (F16, Q8_0) if REAL],
     ],
     ids=str,
 )
@@ -64,7 +61,8 @@ def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_t
     x = rows_in(32)
     widths = (group * state.heads * state.key_width, state.heads * state.key_width, state.heads * state.value_width)
     queries, keys, values = (picked(x, width, seed) for seed, width in enumerate(widths))
-    graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5)})
+    extras = (2.0, Tensor.of("sinks", 2 * normal(group * state.heads)), group == 7) if state.window else ()
+    graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5, *extras)})
     long, short = [6, 1, 4, 3], [5, 0]
     steps = [
         [(0, 96, long, True)],
@@ -81,12 +79,24 @@ def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_t
         rows = np.round(16 * normal(sum(span[1] for span in spans), 32, seed=seed)) / 16
         assert nmse(*(plan.run(step_of(rows, spans))["out"] for plan in plans)) <= 1e-6
     for storage in storages:
-        storage.copy(6, 2)
+        storage.copy(6, 2, windowed=bool(state.window))
     np.testing.assert_array_equal(*(storage.read(state, [2, 3, 0]) for storage in storages))
+
+
+@pytest.mark.parametrize(("group", "center"), [(75, True), (25, False)])
+def test_norms(gpu, group, center):
+    on_cpu.test_norms(gpu, group, center)
+
+
+def test_columns(gpu, cpu):
+    source, weight, bias = rows_in(123), Tensor.of("w", normal(37)), Tensor.of("b", normal(3))
+    clamped = columns.Clamp(columns.Affine(columns.Columns(source, 4, 37, runs=3), weight, bias), -np.inf, 1.5)
+    node = columns.Join(columns.Gate(clamped, columns.Columns(source, 7, 3)), source, runs=3)
+    np.testing.assert_allclose(runner(gpu, node)(normal(3, 123)), runner(cpu, node)(normal(3, 123)), atol=1e-6)
 
 
 def test_the_largest_come_with_their_columns(gpu):
     x = normal(3, 500)
-    values, columns = np.hsplit(runner(gpu, ops.Largest(rows_in(500), 7))(x), 2)
-    np.testing.assert_array_equal(np.sort(columns), np.sort(np.argsort(-x)[:, :7]))
-    np.testing.assert_array_equal(values, np.take_along_axis(x, columns.astype(int), 1))
+    values, places = np.hsplit(runner(gpu, ops.Largest(rows_in(500), 7))(x), 2)
+    np.testing.assert_array_equal(np.sort(places), np.sort(np.argsort(-x)[:, :7]))
+    np.testing.assert_array_equal(values, np.take_along_axis(x, places.astype(int), 1))

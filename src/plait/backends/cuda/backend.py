@@ -14,12 +14,11 @@ from plait.backends.cuda.device import Device
 from plait.backends.cuda.inputs import Inputs, Shape, shape_of
 from plait.backends.cuda.launches import Launches
 from plait.backends.cuda.lower import check, lower, rule
-from plait.backends.cuda.lower.products import matrices
-from plait.backends.cuda.pages import Pages
+from plait.backends.cuda.pages import Memory, Pages, Slots
 from plait.backends.cuda.program import Program
 from plait.backends.cuda.weights import Weights
 from plait.graph.graph import Graph
-from plait.graph.state import Paged
+from plait.graph.state import Paged, State
 from plait.graph.step import Step
 from plait.quant.layouts import Layout
 
@@ -45,15 +44,23 @@ class CudaBackend:
     def load(self, graph: Graph, progress: Progress | None = None) -> None:
         check(graph)
         with self.turn():
-            self.weights.load(matrices(graph), progress)
+            self.weights.load(graph.matrices, progress)
 
     def free_bytes(self) -> int:
         with self.turn():
             return self.device.free_bytes()
 
-    def storage(self, states: Sequence[Paged], pages: int, kv_type: Layout) -> "CudaStorage":
+    def storage(
+        self, states: Sequence[State], pages: int, kv_type: Layout, window_pages: int = 0, slots: int = 0
+    ) -> "CudaStorage":
+        memory, place = Memory({}, {}), self.device.place
         with self.turn():
-            return CudaStorage(self, {state: Pages(state, pages, kv_type, self.device.place) for state in states})
+            for state in states:
+                if isinstance(state, Paged):
+                    memory.pages[state] = Pages(state, (state.window and window_pages) or pages, kv_type, place)
+                else:
+                    memory.slots[state] = Slots(state, slots, place)
+        return CudaStorage(self, memory)
 
     def close(self) -> None:
         # A plan holds the weights that it reads, so they go with the last one, and never from under a step.
@@ -64,39 +71,40 @@ class CudaBackend:
 
 
 class CudaStorage:
-    def __init__(self, backend: CudaBackend, pages: dict[Paged, Pages]) -> None:
-        self._backend, self._pages = backend, pages
+    def __init__(self, backend: CudaBackend, memory: Memory) -> None:
+        self._backend, self._memory = backend, memory
 
     def plan(self, graph: Graph) -> "CudaPlan":
         self._backend.load(graph)
-        return CudaPlan(self._backend, graph, self._pages)
+        return CudaPlan(self._backend, graph, self._memory)
 
-    def copy(self, source: int, target: int) -> None:
+    def copy(self, source: int, target: int, windowed: bool = False) -> None:
         with self._backend.turn():
-            for pages in self._pages.values():
-                pages.copy(source, target)
+            for state, pages in self._memory.pages.items():
+                if bool(state.window) == windowed:
+                    pages.copy(source, target)
 
-    def read(self, state: Paged, pages: Sequence[int]) -> NDArray[np.uint8]:
+    def read(self, state: State, pages: Sequence[int]) -> NDArray[np.uint8]:
         with self._backend.turn():
-            return self._pages[state].read(pages)
+            return self._memory.of(state).read(pages)
 
-    def write(self, state: Paged, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+    def write(self, state: State, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
         with self._backend.turn():
-            self._pages[state].write(pages, rows)
+            self._memory.of(state).write(pages, rows)
 
 
 class CudaPlan:
     """A graph is lowered once for each shape of step. A shape's first step is launched, and later ones replayed."""
 
-    def __init__(self, backend: CudaBackend, graph: Graph, pages: dict[Paged, Pages]) -> None:
-        self._backend, self._graph, self._pages, self._weights = backend, graph, pages, backend.weights
+    def __init__(self, backend: CudaBackend, graph: Graph, memory: Memory) -> None:
+        self._backend, self._graph, self._memory, self._weights = backend, graph, memory, backend.weights
         self._programs: OrderedDict[Shape, tuple[Inputs, Program]] = OrderedDict()
         self._capture: tuple[object, torch.cuda.Stream] | None = None
 
     def lowered(self, shape: Shape) -> tuple[Inputs, Program]:
         device = self._backend.device
         inputs = Inputs(shape, device.place)
-        return inputs, lower(self._graph, Launches(self._graph, rule, device, self._weights, self._pages, inputs))
+        return inputs, lower(self._graph, Launches(self._graph, rule, device, self._weights, self._memory, inputs))
 
     def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
         shape, device = shape_of(step), self._backend.device

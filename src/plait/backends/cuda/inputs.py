@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from plait.backends.cuda.program import Geometry, View
-from plait.graph.state import PAGE
+from plait.graph.state import PAGE, Paged
 from plait.graph.step import Ints, Step
 
 # Attention takes this many consecutive rows of a sequence together: few when generating, many when reading.
@@ -25,6 +25,8 @@ class Shape(NamedTuple):
     tiles: int
     pages: int
     embedded: bool
+    windowed: bool = False  # states with a window have page tables of their own
+    runs: int = 0  # counted only for recurrent state
 
 
 def _bucket(count: int) -> int:
@@ -36,8 +38,10 @@ def shape_of(step: Step) -> Shape:
     rows, counts = _bucket(len(step.tokens)), step.runs[:, 1].tolist()
     tile = TALL_TILE if len(step.tokens) > 2 * SHORT_TILE * len(counts) else SHORT_TILE
     tiles = _bucket(sum(-(-count // tile) for count in counts))
-    pages = max(1 << len(step.pages).bit_length(), _LEAST_PAGES)
-    return Shape(rows, _bucket(len(step.outputs)), tile, tiles, pages, bool(len(step.embeddings)))
+    windowed = step.window_pages is not None
+    pages = max(1 << len(step.pages).bit_length() + windowed, _LEAST_PAGES)
+    runs = 0 if step.slots is None else _bucket(len(counts))
+    return Shape(rows, _bucket(len(step.outputs)), tile, tiles, pages, bool(len(step.embeddings)), windowed, runs)
 
 
 class Inputs:
@@ -48,6 +52,10 @@ class Inputs:
         sizes = dict.fromkeys(("tokens", "tags", "ends", "slots"), (shape.rows, 1))
         # The page tables come last, so that their unused room is never sent.
         sizes |= {"positions": (shape.rows, 4), "outputs": (shape.outputs, 1), "tiles": (shape.tiles, 5)}
+        if shape.windowed:
+            sizes |= {"window_slots": sizes["slots"], "window_tiles": sizes["tiles"]}
+        if shape.runs:
+            sizes |= {"runs": (shape.runs, 3), "carries": (shape.rows, 2)}
         sizes["pages"] = (shape.pages, 1)
         # Each starts on a 16-byte boundary, for which kernels are compiled.
         starts = list(accumulate((-(-count * width // 4) * 4 for count, width in sizes.values()), initial=0))
@@ -69,16 +77,26 @@ class Inputs:
             self._embeddings = torch.empty((self.shape.rows, width), device=self._sent.device)
         return View(self._embeddings, Geometry(width, width))
 
+    def view(self, name: str, state: Paged) -> View:
+        """The "slots" or "tiles" in a state's pool."""
+        return self.views[f"window_{name}" if state.window and self.shape.windowed else name]
+
     def send(self, step: Step) -> None:
-        tables = step.runs[:, 2].repeat(step.runs[:, 1])
-        slots = step.pages[tables + step.indices // PAGE] * PAGE + step.indices % PAGE
+        entries, pages = step.runs[:, 2].repeat(step.runs[:, 1]) + step.indices // PAGE, step.pages
+        slots = pages[entries] * PAGE + step.indices % PAGE
         arrays = {"tokens": step.tokens, "tags": step.tags, "ends": step.ends, "slots": slots}
         arrays |= {"positions": step.positions, "outputs": step.outputs, "tiles": self._tiles(step)}
+        if step.window_pages is not None:
+            arrays["window_slots"] = step.window_pages[entries] * PAGE + step.indices % PAGE
+            arrays["window_tiles"] = arrays["tiles"] + np.array([0, 0, len(pages), 0, 0], np.int32)
+            pages = np.concatenate([pages, step.window_pages])
+        if step.slots is not None:
+            arrays |= {"runs": step.runs, "carries": step.slots}
         for name, values in arrays.items():
             self._arrays[name][: len(values)] = values
-            self._arrays[name][len(values) :] = -1 if name == "slots" else 0
-        self._arrays["pages"][: len(step.pages)] = step.pages
-        used = self._pages_start + len(step.pages)
+            self._arrays[name][len(values) :] = -1 if name.endswith("slots") else 0
+        self._arrays["pages"][: len(pages)] = pages
+        used = self._pages_start + len(pages)
         # The driver has copied unpinned memory by the time it returns, so the next step may overwrite it.
         self._sent[:used].copy_(self._host[:used], non_blocking=True)
         if self._embeddings is not None:

@@ -1,7 +1,7 @@
 """The list of launches for one graph and one shape, as the rules in lower/ build it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -11,13 +11,14 @@ from plait.backends.cuda.inputs import Inputs
 from plait.backends.cuda.kernels import rows
 from plait.backends.cuda.kernels.common import compiled, covering
 from plait.backends.cuda.packing import operand_type
-from plait.backends.cuda.pages import Pages
+from plait.backends.cuda.pages import Memory
 from plait.backends.cuda.program import Buffer, Call, Geometry, View
 from plait.backends.cuda.weights import Weights
 from plait.graph import ops
+from plait.graph.experts import ExpertLinear
 from plait.graph.graph import Graph
-from plait.graph.state import Paged
 from plait.quant.layouts import BF16, Layout
+from plait.quant.tensor import Tensor
 
 N = TypeVar("N", bound=ops.Node)
 # A view that a kernel can do without.
@@ -38,10 +39,11 @@ class Launches:
         rule: Callable[["Launches", ops.Node], View],
         device: Device,
         weights: Weights,
-        pages: Mapping[Paged, Pages],
+        memory: Memory,
         inputs: Inputs,
     ) -> None:
-        self.device, self.weights, self.pages, self.inputs = device, weights, pages, inputs
+        self.device, self.weights, self.inputs = device, weights, inputs
+        self.pages, self.slots = memory
         self._rule, self._outputs = rule, set(graph.outputs.values())
         self.calls: list[Call] = []
         self.views: dict[ops.Node, View] = {}
@@ -87,16 +89,22 @@ class Launches:
         if all(grid):
             self.calls.append(Call(kernel, grid, arguments, {**settings, "launch_pdl": self.device.capability >= 90}))
 
-    def elementwise(self, x: View, out: View, y: View | None = None, kept: View | None = None, **settings: Any) -> View:
+    def across(self, kernel: Any, out: View, *arguments: Any, most: int = 2048, **settings: Any) -> View:
+        """Launch a kernel over the rows of `out`, in blocks of at most `most` columns."""
         assert isinstance(out.memory, Buffer)
         count, width = out.memory.rows, out.geometry.width
-        block = min(covering(width), 512 if count <= 64 else 2048)
-        arguments = (*x, *(y or ABSENT), *(kept or ABSENT), *out)
-        self.launch(rows.elementwise, (count, -(-width // block)), *arguments, BLOCK=block, **settings)
+        block = min(covering(width), 512 if count <= 64 else most, most)
+        self.launch(kernel, (count, -(-width // block)), *arguments, *out, BLOCK=block, **settings)
         return out
+
+    def elementwise(self, x: View, out: View, y: View | None = None, kept: View | None = None, **settings: Any) -> View:
+        return self.across(rows.elementwise, out, *x, *(y or ABSENT), *(kept or ABSENT), **settings)
+
+    def vector(self, tensor: Tensor | None) -> torch.Tensor | None:
+        return None if tensor is None else self.weights.vector(tensor)
 
 
 def _type_read(reader: ops.Node) -> torch.dtype:
-    if isinstance(reader, ops.Linear):
+    if isinstance(reader, ops.Linear | ExpertLinear):
         return operand(reader.weight.layout)
     return torch.float16 if isinstance(reader, ops.Attend) else torch.float32

@@ -37,6 +37,8 @@ class Format:
     scales: int = -1
     scale_zero: int = 0
     mins: int = -1
+    codebook: tuple[int, ...] = ()
+    exponent: bool = False
 
 
 def operand_type(layout: Layout) -> torch.dtype:
@@ -46,6 +48,10 @@ def operand_type(layout: Layout) -> torch.dtype:
 
 def stored_type(layout: Layout) -> torch.dtype:
     return operand_type(layout) if layout in FLOATS else torch.int16
+
+
+def _d_bytes(layout: Blocks) -> int:
+    return 1 if layout.exponent else 2
 
 
 @cache
@@ -59,7 +65,7 @@ def format_of(layout: Layout) -> Format:
     # A tile of single bits spans 256 columns.
     chunk = 256 if high == 1 else 128
     blocks, groups = max(chunk // layout.block, 1), chunk // layout.group
-    halves = 2 * blocks * (1 + (layout.m is not None))
+    halves = blocks * (_d_bytes(layout) + 2 * (layout.m is not None))
     header = halves + groups * (bool(layout.scales) + bool(layout.mins))
     return Format(
         chunk,
@@ -73,6 +79,8 @@ def format_of(layout: Layout) -> Format:
         scales=halves if layout.scales else -1,
         scale_zero=128 * layout.signed_scales,
         mins=halves + groups if layout.mins else -1,
+        codebook=layout.codebook,
+        exponent=layout.exponent,
     )
 
 
@@ -117,7 +125,7 @@ def _tiles(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _headers(blocks: torch.Tensor, layout: Blocks, chunks: int) -> torch.Tensor:
-    halves = [blocks[..., layout.d : layout.d + 2]]
+    halves = [blocks[..., layout.d : layout.d + _d_bytes(layout)]]
     if layout.m is not None:
         m = blocks[..., layout.m : layout.m + 2].contiguous().view(torch.float16)
         halves.append((m * layout.min_sign).view(torch.uint8))

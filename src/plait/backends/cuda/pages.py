@@ -1,13 +1,14 @@
-"""The tensors that hold one state's keys and values, in the layout that kernels/attention.py describes."""
+"""The tensors that hold one state: keys and values in the layout that kernels/attention.py describes, or slots."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from plait.errors import UnsupportedError
-from plait.graph.state import PAGE, Paged
+from plait.graph.state import PAGE, Paged, Recurrent, State
 from plait.quant.layouts import F16, Q8_0, Layout
 
 
@@ -43,3 +44,24 @@ class Pages:
             parts = [(self.scales, blocks[:, :2]), (self.codes, blocks[:, 2:])]
         for tensor, part in parts:
             tensor[list(pages)] = part.contiguous().view(tensor.dtype).view(len(pages), tensor.shape[1])
+
+
+class Slots:
+    def __init__(self, state: Recurrent, capacity: int, place: torch.device) -> None:
+        self.floats = torch.zeros((capacity, state.size), dtype=torch.float32, device=place)
+
+    def read(self, slots: Sequence[int]) -> NDArray[np.uint8]:
+        return self.floats[list(slots)].view(torch.uint8).cpu().numpy()
+
+    def write(self, slots: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        self.floats.view(torch.uint8)[list(slots)] = torch.tensor(rows, device=self.floats.device)
+
+
+class Memory(NamedTuple):
+    """All of one context's states."""
+
+    pages: dict[Paged, Pages]
+    slots: dict[Recurrent, Slots]
+
+    def of(self, state: State) -> Pages | Slots:
+        return self.pages[state] if isinstance(state, Paged) else self.slots[state]

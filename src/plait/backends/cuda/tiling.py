@@ -54,11 +54,14 @@ def product_tile(device: Device, layout: Layout, rows: int, heights: Sequence[in
 
 
 def attention_tile(device: Device, heads: Heads, shape: Shape) -> AttentionTile:
-    widest = covering(max(heads.key_width, heads.value_width))
+    width = covering(heads.value_width)
     # A tensor core takes at least 16 queries, and a block's registers hold about 16,000 sums.
-    members = max(min(covering(heads.group), min(128, 16384 // widest) // shape.tile), 16 // shape.tile, 1)
+    members = max(min(covering(heads.group), min(128, 16384 // width) // shape.tile), 16 // shape.tile, 1)
     queries = members * shape.tile
     blocks = shape.tiles * heads.count * -(-heads.group // members)
-    parts = min(covering(2 * device.processors // blocks + 1) // 2 or 1, 32)
-    keys = 64 if widest <= 128 and device.shared_bytes > 128 << 10 else 32
-    return AttentionTile(shape.tile, members, keys, parts, stages=3, warps=8 if queries * widest > 8192 else 4)
+    wanted = device.processors * (2 if queries < 64 else 1)
+    parts = min(covering(wanted // blocks + 1) // 2 or 1, 32)
+    for keys, stages in ((64, 3), (32, 3), (32, 2), (16, 2)):
+        if 2 * (stages * keys * (heads.key_width + width) + queries * heads.key_width) < device.shared_bytes * 0.8:
+            break
+    return AttentionTile(shape.tile, members, keys, parts, stages, warps=8 if queries * width > 8192 else 4)

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from plait.backends.cuda.kernels.common import covering, start_of, take_turn, write
+from plait.backends.cuda.kernels.common import covering, start_of, take_turn, tanh, write
 from plait.backends.cuda.kernels.rows import rotated
 from plait.graph import state
 
 PAGE = tl.constexpr(state.PAGE)
 # A running maximum starts here, not at minus infinity, so that a row that sees nothing yet makes no NaN.
 FLOOR = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,18 @@ def _operand(width: int) -> int:
     return max(int(covering(width)), 16)
 
 
+@triton.constexpr_function
+def _first_piece(width: int) -> int:
+    """Operands are a power of two wide, so keys such as 576 wide waste less as two pieces."""
+    return width if width < 32 else int(covering(width + 1)) // 2
+
+
+@triton.jit
+def _queries(starts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    within = tl.arange(0, _operand(WIDTH))[None, :]
+    return tl.load(starts[:, None] + within, live[:, None] & (within < WIDTH), 0.0)
+
+
 @triton.jit
 def _recall(codes: tl.tensor, scales: tl.tensor, at: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """float16 [slots, columns]. Slots that are not live may hold anything, so they are never read."""
@@ -110,13 +123,16 @@ def attend(
     PAGES: tl.constexpr,
     codes: tl.tensor,
     scales: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     OUT: tl.constexpr,
     masses: tl.tensor,
     MASSES: tl.constexpr,
     H: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
     """The grid is tiles of rows (inputs.py), key heads with blocks of their query heads, and parts of the keys.
@@ -132,6 +148,8 @@ def attend(
     row, live = first + lane // T.members, (lane // T.members < count) & (member < H.group)
     index, query_head = first_index + lane // T.members, head * H.group + member
     end = tl.load(start_of(ends, ENDS, row), live, 0)
+    if CAUSAL:
+        end, high = tl.minimum(end, index + 1), first_index + count
     low = 0
     if WINDOW is not None:
         low, high = tl.maximum(first_index - WINDOW + 1, 0), tl.minimum(high, first_index + count - 1 + WINDOW)
@@ -140,18 +158,27 @@ def attend(
     begin = low // T.keys * T.keys + part * share
     take_turn()
 
-    key, value = tl.arange(0, _operand(H.key_width))[None, :], tl.arange(0, _operand(H.value_width))[None, :]
+    FIRST: tl.constexpr = _first_piece(H.key_width)
+    REST: tl.constexpr = H.key_width - FIRST
+    value = tl.arange(0, _operand(H.value_width))[None, :]
     starts = start_of(queries, QUERIES, row) + query_head * H.key_width
-    query = tl.load(starts[:, None] + key, live[:, None] & (key < H.key_width), 0.0)
+    query = _queries(starts, live, FIRST)
+    if REST:
+        query_rest = _queries(starts + FIRST, live, REST)
     peak, mass = tl.full(lane.shape, FLOOR, tl.float32), tl.zeros(lane.shape, tl.float32)
+    if sinks is not None:
+        sunk = live & (part == 0)
+        peak, mass = tl.where(sunk, LOG2_E * tl.load(sinks + query_head, sunk), FLOOR), sunk.to(tl.float32)
     total = tl.zeros((lane.shape[0], value.shape[1]), tl.float32)
     for start in tl.range(begin, tl.minimum(begin + share, high), T.keys, num_stages=T.stages):
         column = start + tl.arange(0, T.keys)
         stored = (column >= low) & (column < high)
         page = tl.load(start_of(pages, PAGES, table + column // PAGE), stored, 0)
         at = (page * PAGE + column % PAGE).to(tl.int64) * H.slot
-        keys = _recall(codes, scales, at + head * H.key_width, stored, H.key_width)
-        scores = tl.dot(query, keys.T) * (SCALE * 1.4426950408889634)
+        scores = tl.dot(query, _recall(codes, scales, at + head * H.key_width, stored, FIRST).T)
+        if REST:
+            scores = tl.dot(query_rest, _recall(codes, scales, at + head * H.key_width + FIRST, stored, REST).T, scores)
+        scores = tanh(scores * (SCALE / CAP)) * (CAP * LOG2_E) if CAP > 0 else scores * (SCALE * LOG2_E)
         seen = column[None, :] < end[:, None]
         if WINDOW is not None:
             seen &= column[None, :] > index[:, None] - WINDOW

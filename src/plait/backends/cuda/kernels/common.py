@@ -35,7 +35,7 @@ def take_turn() -> None:
 
 @triton.jit
 def start_of(x: tl.tensor, X: tl.constexpr, row: tl.tensor) -> tl.tensor:
-    return x + row.to(tl.int64) * (X.parts * X.stride) + X.offset
+    return x + tl.cast(row, tl.int64) * (X.parts * X.stride) + X.offset
 
 
 @triton.jit
@@ -72,10 +72,19 @@ def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
     elif KIND == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif KIND == "relu_squared":
+        x = tl.where(x < 0, 0.0, x * x)
     elif KIND == "sigmoid":
         x = 1 / (1 + tl.exp(-x))
     elif KIND == "tanh":
         x = tanh(x)
+    elif KIND == "softplus":
+        # Adding 1 would round a small number away.
+        small = tl.exp(-tl.abs(x))
+        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))
+        x = tl.maximum(x, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small))
+    elif KIND == "exp":
+        x = tl.exp(tl.where(x > 80, 80.0, x))
     else:
         tl.static_assert(KIND is None)
     return x

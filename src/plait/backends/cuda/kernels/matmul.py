@@ -35,12 +35,13 @@ def product(
 
 
 @triton.jit
-def _prefetch(records: tl.tensor, F: tl.constexpr, count: tl.tensor, MOST: tl.constexpr) -> None:
+def prefetch(records: tl.tensor, F: tl.constexpr, count: tl.tensor) -> None:
     """Start bringing records into the cache, which keeps memory busy while the kernels before this one finish."""
-    LINE: tl.constexpr = 1024 // records.dtype.element_ty.primitive_bitwidth
-    for start in range(0, tl.minimum(count, MOST) * F.record, 128 * LINE):
-        at = records + tl.minimum(start + tl.arange(0, 128) * LINE, count * F.record - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, False, 1)
+    size = count * (F.record * records.dtype.element_ty.primitive_bitwidth // 8)
+    text: tl.constexpr = (
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    tl.inline_asm_elementwise(text, "=&r,l,r", [records, size], tl.int32, False, 1)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -73,7 +74,9 @@ def multiply(
     part = tl.program_id(2)
     first, last = part * CHUNKS // OUT.parts, (part + 1) * CHUNKS // OUT.parts
     if overlaps() and T.prefetch:
-        _prefetch(matrix + (start // PANEL * CHUNKS + first).to(tl.int64) * F.record, F, last - first, T.prefetch)
+        prefetch(
+            matrix + (start // PANEL * CHUNKS + first).to(tl.int64) * F.record, F, tl.minimum(last - first, T.prefetch)
+        )
     if overlaps():
         if T.early == 2:
             tl.extra.cuda.gdc_launch_dependents()
@@ -106,7 +109,7 @@ def lookup(
     SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The grid is rows, and blocks of chunks. A negative index stands for a row of `given`."""
+    """The grid is rows, and blocks of chunks. A negative index stands for a row of `given`, or else row 0."""
     take_turn()
     row, chunk = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index = tl.load(start_of(indices, INDICES, row))

@@ -21,7 +21,10 @@ def elementwise(
     FACTOR: tl.constexpr = 1.0,
     COMBINE: tl.constexpr = None,
 ) -> None:
-    """FACTOR * ACTIVATION(x), combined with y, for all rows or those in `kept`."""
+    """FACTOR * ACTIVATION(x), combined with y, for all rows or those in `kept`.
+
+    Each column of a narrower y stands for a run of x's.
+    """
     take_turn()
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source, mask = row if kept is None else tl.load(start_of(kept, KEPT, row)), columns < OUT.width
@@ -29,7 +32,57 @@ def elementwise(
     if COMBINE == "add":
         values += read(y, Y, source, columns, mask)
     elif COMBINE == "multiply":
-        values *= read(y, Y, source, columns, mask)
+        values *= read(y, Y, source, columns // (OUT.width // Y.width), mask)
+    write(out, OUT, row, columns, mask, values)
+
+
+@triton.jit
+def affine(
+    x: tl.tensor,
+    X: tl.constexpr,
+    weight: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    bias: tl.tensor,
+    BIASES: tl.constexpr,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LOW: tl.constexpr = None,
+    HIGH: tl.constexpr = None,
+) -> None:
+    """x * weight + bias, kept within bounds. The vectors repeat along the row."""
+    take_turn()
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = read(x, X, row, columns, columns < OUT.width)
+    if weight is not None:
+        values *= tl.load(weight + columns % WEIGHTS)
+    if bias is not None:
+        values += tl.load(bias + columns % BIASES)
+    if LOW is not None:
+        values = tl.where(values < LOW, LOW, tl.where(values > HIGH, HIGH, values))
+    write(out, OUT, row, columns, columns < OUT.width, values)
+
+
+@triton.jit
+def rearrange(
+    x: tl.tensor,
+    X: tl.constexpr,
+    y: tl.tensor,
+    Y: tl.constexpr,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RUNS: tl.constexpr,
+    START: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    """Each run of `out` is COUNT columns of x's run from START on, and then all of y's."""
+    take_turn()
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    run, within, mask = columns // (OUT.width // RUNS), columns % (OUT.width // RUNS), columns < OUT.width
+    values = read(x, X, row, run * (X.width // RUNS) + START + within, mask & (within < COUNT))
+    if y is not None:
+        values += read(y, Y, row, run * (Y.width // RUNS) + within - COUNT, mask & (within >= COUNT))
     write(out, OUT, row, columns, mask, values)
 
 

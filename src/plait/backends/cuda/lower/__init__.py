@@ -7,11 +7,14 @@ from typing import Any
 import torch
 
 from plait.backends.cuda.launches import Launches
-from plait.backends.cuda.lower import attention, products, rows
+from plait.backends.cuda.lower import attention, experts, products, recurrent, rows
 from plait.backends.cuda.program import Program, View
 from plait.errors import UnsupportedError
 from plait.graph import ops
+from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
+from plait.graph.experts import Blend, ExpertLinear, Route
 from plait.graph.graph import Graph
+from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
 
 RULES: Mapping[type[ops.Node], Callable[[Launches, Any], View]] = MappingProxyType(
     {
@@ -25,6 +28,17 @@ RULES: Mapping[type[ops.Node], Callable[[Launches, Any], View]] = MappingProxyTy
         ops.Angles: rows.angles,
         ops.Rotate: rows.rotate,
         ops.Largest: rows.largest,
+        Columns: rows.columns,
+        Join: rows.join,
+        Gate: rows.gate,
+        Affine: rows.affine,
+        Clamp: rows.clamp,
+        Route: experts.route,
+        ExpertLinear: experts.linear,
+        Blend: experts.blend,
+        Convolve: recurrent.convolve,
+        DeltaRule: recurrent.scan,
+        Mamba2: recurrent.scan,
         ops.Remember: attention.remember,
         ops.Attend: attention.attend,
     }

@@ -32,7 +32,7 @@ def remember(to: Launches, node: ops.Remember) -> View:
         queries, out = to.view(other.x), to.result(other)
         to.views[other] = out
     keys, turns = (to.view(turn.x), to.view(turn.angles)) if turn else (to.view(node.keys), None)
-    sources = (*(queries or ABSENT), *keys, *to.view(node.values), *(turns or ABSENT), *to.inputs.views["slots"])
+    sources = (*(queries or ABSENT), *keys, *to.view(node.values), *(turns or ABSENT), *to.inputs.view("slots", state))
     settings = {"H": _heads(to, state, reader.heads // state.heads), "ADJACENT": bool(turn and turn.adjacent)}
     grid = (to.rows(node), state.heads)
     to.launch(attention.remember, grid, *sources, pages.codes, pages.scales, *(out or ABSENT), **settings)
@@ -45,12 +45,13 @@ def attend(to: Launches, node: ops.Attend) -> View:
     heads, pages = _heads(to, state, node.heads // state.heads), to.pages[state]
     tile, out = tiling.attention_tile(to.device, heads, to.inputs.shape), to.result(node)
     parts, masses = to.fresh(count, node.width * tile.parts), to.fresh(count, node.heads * tile.parts)
-    sources = (*to.plain(node.queries, torch.float16), *step["tiles"], *step["ends"], *step["pages"])
+    sources = (*to.plain(node.queries, torch.float16), *to.inputs.view("tiles", state), *step["ends"], *step["pages"])
     targets = (*parts, *masses) if tile.parts > 1 else (*out, *ABSENT)
     grid = (to.inputs.shape.tiles, state.heads * -(-heads.group // tile.members), tile.parts)
     window = state.window if state.window and state.window < _LONGEST_WINDOW else None
-    settings = {"H": heads, "SCALE": float(node.scale), "WINDOW": window, "T": tile, "num_warps": tile.warps}
-    to.launch(attention.attend, grid, *sources, pages.codes, pages.scales, *targets, **settings)
+    settings = {"H": heads, "SCALE": float(node.scale), "CAP": float(node.soft_cap), "WINDOW": window, "T": tile}
+    stored = (pages.codes, pages.scales, to.vector(node.sinks))
+    to.launch(attention.attend, grid, *sources, *stored, *targets, **settings, CAUSAL=node.causal, num_warps=tile.warps)
     if tile.parts > 1:
         to.launch(attention.merge, (count, node.heads), *targets, *out, WIDTH=state.value_width, PARTS=tile.parts)
     return out

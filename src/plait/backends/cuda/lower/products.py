@@ -1,27 +1,22 @@
 """Rules for the ops that read packed matrices."""
 
+from types import MappingProxyType
+
 from plait.backends.cuda import tiling
 from plait.backends.cuda.kernels import matmul
 from plait.backends.cuda.launches import ABSENT, Launches, operand
 from plait.backends.cuda.packing import format_of
 from plait.backends.cuda.program import View
 from plait.graph import ops
-from plait.graph.graph import Graph
-from plait.quant.tensor import Tensor
 
 _LOOKUP_COLUMNS = 1024
-
-
-def matrices(graph: Graph) -> list[Tensor]:
-    """The tensors that kernels read as records."""
-    tables = [node.table for node in graph.nodes if isinstance(node, ops.Lookup)]
-    return tables + [node.weight for node in graph.nodes if isinstance(node, ops.Linear)]
+_INDICES = MappingProxyType({"token": "tokens", "token_or_first": "tokens", "position": "positions", "tag": "tags"})
 
 
 def lookup(to: Launches, node: ops.Lookup) -> View:
     form, out = format_of(node.table.layout), to.result(node)
     given = to.inputs.embeddings(node.width) if node.by == "token" else None
-    arguments = (to.weights.matrices[node.table], *to.inputs.views[f"{node.by}s"], *(given or ABSENT), *out)
+    arguments = (to.weights.matrices[node.table], *to.inputs.views[_INDICES[node.by]], *(given or ABSENT), *out)
     grid = (to.rows(node), -(-node.width // _LOOKUP_COLUMNS))
     to.launch(matmul.lookup, grid, *arguments, F=form, SCALE=float(node.scale), BLOCK=_LOOKUP_COLUMNS // form.chunk)
     return out

@@ -7,6 +7,7 @@ from plait.backends.cuda.kernels.common import covering
 from plait.backends.cuda.launches import ABSENT, Launches
 from plait.backends.cuda.program import Call, Geometry, View, rows_in
 from plait.graph import ops
+from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
 
 
 def norm(to: Launches, node: ops.Norm) -> View:
@@ -19,7 +20,7 @@ def norm(to: Launches, node: ops.Norm) -> View:
     else:
         source = to.view(x)
     sources = (*source, *(addend or ABSENT), *(total or ABSENT))
-    vectors = (to.weights.vector(node.weight), node.bias and to.weights.vector(node.bias))
+    vectors = (to.vector(node.weight), to.vector(node.bias))
     # With few rows, only many threads to a row hide the wait for memory.
     warps = min(max(covering(group) // (128 if to.rows(node) <= 64 else 512), 1), 32)
     settings = {"GROUP": group, "EPS": float(node.eps), "CENTER": node.center, "num_warps": warps}
@@ -39,6 +40,32 @@ def combine(to: Launches, node: ops.Combine) -> View:
     x, y = (node.y, node.x) if to.pending(node.y, ops.Activate) else (node.x, node.y)
     source, activation = (x.x, x.kind) if to.pending(x, ops.Activate) else (x, None)
     return to.elementwise(to.view(source), to.result(node), to.view(y), ACTIVATION=activation, COMBINE=node.kind)
+
+
+def gate(to: Launches, node: Gate) -> View:
+    return to.elementwise(to.view(node.x), to.result(node), to.view(node.gates), COMBINE="multiply")
+
+
+def affine(to: Launches, node: Affine) -> View:
+    weight, bias = ((to.vector(vector), vector and vector.width) for vector in (node.weight, node.bias))
+    return to.across(rows.affine, to.result(node), *to.view(node.x), *weight, *bias)
+
+
+def clamp(to: Launches, node: Clamp) -> View:
+    arguments = (*to.view(node.x), *ABSENT, *ABSENT)
+    return to.across(rows.affine, to.result(node), *arguments, LOW=float(node.low), HIGH=float(node.high))
+
+
+def columns(to: Launches, node: Columns) -> View:
+    if node.runs == 1:
+        return to.view(node.x).columns(node.start, node.count)
+    runs = {"RUNS": node.runs, "START": node.start, "COUNT": node.count}
+    return to.across(rows.rearrange, to.result(node), *to.view(node.x), *ABSENT, **runs)
+
+
+def join(to: Launches, node: Join) -> View:
+    runs = {"RUNS": node.runs, "START": 0, "COUNT": node.x.width // node.runs}
+    return to.across(rows.rearrange, to.result(node), *to.view(node.x), *to.view(node.y), **runs)
 
 
 def crop(to: Launches, node: ops.Crop) -> View:
