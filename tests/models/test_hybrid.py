@@ -1,4 +1,4 @@
-"""Recurrent families: the other layouts that their files come in, and what is refused."""
+"""Recurrent families: the other layouts that their files come in, what is refused, and their state."""
 
 import math
 import re
@@ -6,10 +6,11 @@ import re
 import numpy as np
 import pytest
 
+import plait
 from plait.errors import FileError, UnsupportedError
 from plait.formats import open_checkpoint
 from plait.quant.tensor import Tensor
-from tests.models.running import every_row, tokens
+from tests.models.running import batch, every_row, running, tokens
 from tests.models.test_loading import VECTOR, changed
 
 IDS = tokens(40)
@@ -91,3 +92,44 @@ def test_qwen3next_files_with_parted_projections(tiny):
 def test_configs_are_refused_by_name(tiny, name, config, error, cause):
     with pytest.raises(error, match=re.escape(cause)):
         changed(tiny(name).folder, config)
+
+
+@kinds
+def test_any_number_of_drafted_rows_can_be_dropped(tiny, name):
+    description, drafted = tiny(name).description, 6
+    expected = every_row(description, IDS)
+    with running(description) as context:
+        for kept in range(30, 30 + drafted + 1):
+            context.decode(batch({"tokens": IDS[:30]}))
+            context.decode(batch({"tokens": IDS[30:kept] + tokens(30 + drafted - kept, 1), "snapshots": "all"}))
+            context.remove(0, start=kept)
+            assert np.array_equal(context.decode(batch({"tokens": IDS[kept:]})).logits, expected[kept:])
+            context.remove(0)
+
+
+@kinds
+def test_a_second_turn_goes_on_from_a_saved_state(tiny, name, tmp_path):
+    description = tiny(name).description
+    with running(description) as context:
+        context.decode(batch({"tokens": IDS[:35]}))
+        context.save(tmp_path / "saved", seq=0)
+    with running(description) as context:
+        context.decode(batch({"tokens": tokens(9, 1)}))
+        context.load(tmp_path / "saved", seq=1)
+        found = context.decode(batch({"tokens": IDS[35:], "seq": 1})).logits
+    assert np.array_equal(found, every_row(description, IDS)[35:])
+
+
+@kinds
+def test_requests_at_once_keep_their_states_apart(tiny, name):
+    # Each has a secret between a shared start and end, and there are more of them than sequences.
+    prompts = [IDS + tokens(3 + seed, seed) + IDS[:20] for seed in range(1, 6)]
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 2}
+
+    def answers(prompts):
+        with plait.load(tiny(name).folder, context_size=1024, max_sequences=3) as model:
+            return [reply.choices for reply in model.generate_many(prompts, **options)]
+
+    together = answers(prompts)
+    assert together == [answers([prompt])[0] for prompt in prompts]
+    assert all(other != together[0] for other in together[1:])
