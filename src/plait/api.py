@@ -236,6 +236,7 @@ class Model:
         options = prompt.constrained(options, self.tokenizer, lambda tried: self._grammars.matcher(tried))
         request = self.request(prompt.tokens, options, continuing=prompt.continuing)
         request.reader = prompt.reader(self.tokenizer, budget)
+        request.boundaries = prompt.boundaries(self.tokenizer)
         return request
 
     def chat_prompt(self, messages: Messages, **chat: Any) -> "ChatPrompt":
@@ -287,6 +288,7 @@ class Model:
         micro_batch: int | None = None,
         kv_type: str | None = None,
         sequences: int = 256,
+        slots: int | None = None,
     ) -> Context:
         """Memory of your own, to `decode` batches in. `size` counts rows over all sequences. Defaults are `load`'s."""
         setup = self._setup
@@ -300,6 +302,7 @@ class Model:
                 micro_batch=setup.micro_batch if micro_batch is None else micro_batch,
                 kv_type=setup.kv_type if kv_type is None else kv_type,
                 sequences=sequences,
+                slots=slots,
                 notify=None if setup.quiet else _notify,
             )
             self._contexts.add(context)
@@ -340,7 +343,7 @@ class Model:
     def _prompter(self) -> "Prompter":
         from plait.engine.chat import Prompter
 
-        return Prompter(self.template)
+        return Prompter(self.template, count_settled=self._context.snapshots > 0)
 
     def _check_generates(self) -> None:
         if not self.description.generates:

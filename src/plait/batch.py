@@ -28,6 +28,7 @@ class Span:
     causal: bool | None  # None: as the model was trained
     positions: NDArray[np.int32] | None  # [rows, 4]
     tags: NDArray[np.int32] | None  # [rows]
+    snapshots: tuple[int, ...] | Literal["all"] = ()  # counts of its rows, ascending
 
 
 class Batch:
@@ -48,6 +49,7 @@ class Batch:
         causal: bool | None = None,
         positions: ArrayLike | None = None,
         tags: ArrayLike | None = None,
+        snapshots: ArrayLike | Literal["all"] | None = None,
     ) -> None:
         """Append a span, copying its data. What depends on the model or on its memory is checked by `decode`.
 
@@ -59,6 +61,8 @@ class Batch:
             causal: False lets each row see the whole span. The default is True, except for encoders.
             positions: [rows], or [rows, 4] as (time, y, x, extra). By default they continue the sequence.
             tags: One for each row or one for all, such as BERT's token types.
+            snapshots: Where a windowed or recurrent model must be able to cut the sequence later: after so many of
+                the span's rows, for each number in a list; or "all", for every row until the sequence's next decode.
         """
         try:
             ids = None if tokens is None else _token_ids(tokens)
@@ -71,10 +75,11 @@ class Batch:
             seqs = (seq,) if type(seq) is int else _sequence_ids(seq)
             axes = None if positions is None else _positions(positions, rows)
             marks = None if tags is None else _tags(tags, rows)
+            kept = () if snapshots is None else _snapshots(snapshots, rows, causal is None or bool(causal))
         except BatchError as problem:
             raise BatchError(f"span {len(self.spans)}: {problem}") from None
         self.spans.append(
-            Span(rows, ids, vectors, seqs, outputs, None if causal is None else bool(causal), axes, marks)
+            Span(rows, ids, vectors, seqs, outputs, None if causal is None else bool(causal), axes, marks, kept)
         )
 
     @property
@@ -163,3 +168,14 @@ def _tags(tags: ArrayLike, rows: int) -> NDArray[np.int32]:
     if found.shape not in ((), (rows,)):
         raise BatchError(f"tags must be one number or of shape [{rows}], not {list(found.shape)}")
     return np.full(rows, found, np.int32)
+
+
+def _snapshots(snapshots: ArrayLike, rows: int, causal: bool) -> tuple[int, ...] | Literal["all"]:
+    if isinstance(snapshots, str) and snapshots == "all":
+        return "all"
+    found = None if isinstance(snapshots, str) else _integers("snapshots", snapshots)
+    if found is None or found.ndim != 1 or ((found < 0) | (found > rows)).any():
+        raise BatchError(f'snapshots must be "all", or a list of numbers of rows from 0 to {rows}')
+    if not causal and (found % rows).any():
+        raise BatchError("a bidirectional span can have snapshots only before it and after it")
+    return tuple(sorted(set(found.tolist())))

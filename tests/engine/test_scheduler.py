@@ -8,6 +8,8 @@ from plait.memory.prefix import token_keys
 class Bench:
     """A scheduler over a memory of plain lists, in which copied rows count once."""
 
+    snapshots = 0
+
     def __init__(self, size=10_000, micro_batch=512, max_running=8, spare=4):
         self.size, self.micro_batch, self.sequences = size, micro_batch, max_running + spare
         self.rows = {}  # for each sequence, (serial number, token) pairs
@@ -15,11 +17,11 @@ class Bench:
         self.wanted = {}
         self.scheduler = Scheduler(self, max_running)
 
-    def fits(self, rows):
+    def fits(self, rows, snapshots=0):
         return len(set().union(*self.rows.values())) + sum(rows.values()) <= self.size
 
     def cut_point(self, seq, rows):
-        return rows
+        return min(rows, len(self.rows.get(seq, ())))
 
     def copy(self, source, target, end):
         self.rows[target] = self.rows[source][:end]

@@ -19,7 +19,7 @@ def keys(*spans, adapter=b""):
 def matched(stored, wanted, limit=None):
     index = PrefixIndex()
     index.add(5, stored)
-    match = index.match(wanted, limit)
+    match = next(index.matches(wanted, limit), None)
     return match.rows if match else 0
 
 
@@ -45,7 +45,7 @@ def shared_rows(one, other, limit):
 
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(st.tuples(st.integers(0, 5), st.none() | prompts), max_size=12), prompts, st.integers(0, 12))
-def test_the_match_is_the_longest_that_a_full_search_finds(changes, wanted, limit):
+def test_the_matches_are_those_of_a_full_search_with_the_longest_first(changes, wanted, limit):
     index, stored = PrefixIndex(), {}
     for seq, prompt in changes:
         stored.pop(seq, None)
@@ -56,10 +56,10 @@ def test_the_match_is_the_longest_that_a_full_search_finds(changes, wanted, limi
             index.add(seq, keys_of(prompt))
     assert list(index) == list(stored)
     for prompt in (wanted, *(known + wanted for known in stored.values())):
-        best = max((shared_rows(prompt, known, limit) for known in stored.values()), default=0)
-        match = index.match(keys_of(prompt), limit)
-        assert (match.rows if match else 0) == best
-        assert match is None or shared_rows(prompt, stored[match.seq], limit) == best
+        shared = {seq: rows for seq, known in stored.items() if (rows := shared_rows(prompt, known, limit))}
+        matches = list(index.matches(keys_of(prompt), limit))
+        assert dict(matches) == shared
+        assert [match.rows for match in matches] == sorted(shared.values(), reverse=True)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from plait.batch import Batch
 from plait.errors import InputError, NoRoomError, PlaitError, RollbackError, UnsupportedError
 from plait.graph.state import PAGE
 from tests.runtime.machine import SEQUENCES, Machine, check_pages, run_machine
-from tests.runtime.toy import PAGE_BYTES, VOCAB, Row, recompute, toy
+from tests.runtime.toy import KINDS, PAGE_BYTES, VOCAB, Row, recompute, toy
 
 
 def batch(*spans):
@@ -23,13 +23,15 @@ def tokens(rows, first=0):
     return [(first + i) % VOCAB for i in range(rows)]
 
 
-def fresh(ids, causal=True):
-    return recompute([Row(token, (p, p, p, 0), 0, p + 1 if causal else len(ids)) for p, token in enumerate(ids)])
+def fresh(ids, causal=True, states=KINDS["dense"]):
+    rows = [Row(token, (p, p, p, 0), 0, p + 1 if causal else len(ids)) for p, token in enumerate(ids)]
+    return recompute(rows, states)
 
 
 def assert_holds(context, seq, ids):
     assert context.length(seq) == len(ids)
-    assert np.array_equal(context.decode(batch({"tokens": [7], "seq": seq})).logits, -fresh([*ids, 7])[-1:])
+    found = context.decode(batch({"tokens": [7], "seq": seq, "snapshots": "all"})).logits
+    assert np.array_equal(found, -fresh([*ids, 7], states=context.description.states)[-1:])
     context.remove(seq, start=len(ids))
 
 
@@ -119,7 +121,7 @@ def test_the_size_is_the_trained_length_unless_memory_caps_it():
     told = []
     assert toy(notify=told.append)[0].size == 256 and not told
     context, backend = toy({"usual_size": 10**6}, free=100 * PAGE_BYTES, notify=told.append)
-    assert context.size == 75 * PAGE and backend.cells.nbytes <= backend.free
+    assert context.size == 75 * PAGE and backend.nbytes <= backend.free
     assert len(told) == 1 and "capped at 2400 rows instead of 1000000" in told[0]
     with pytest.raises(NoRoomError, match="no room for a context"):
         toy(free=PAGE_BYTES - 1)

@@ -20,13 +20,22 @@ def backend():
 
 @pytest.mark.parametrize(
     ("name", "kv_type", "micro_batch"),
-    [("llama", "F16", 7), ("llama", "Q8_0", 48), ("mistral", "F16", 512), ("qwen2vl", "Q8_0", 20)],
+    [
+        ("llama", "F16", 7),
+        ("llama", "Q8_0", 48),
+        ("mistral", "F16", 512),
+        ("qwen2-window", "F16", 11),
+        ("qwen2vl", "Q8_0", 20),
+        ("qwen3next", "F16", 30),
+        ("nemotron-h", "F16", 9),
+    ],
 )
 def test_any_calls_give_the_bits_of_a_fresh_recomputation(tiny, backend, name, kv_type, micro_batch):
     description = tiny(name).description
     fresh = Context(description, backend, kv_type=kv_type, sequences=1)
     # One context for all examples, so that each starts on pages full of the last one's rows.
-    context = Context(description, backend, size=250, micro_batch=micro_batch, kv_type=kv_type, sequences=SEQUENCES)
+    settings = {"size": 250, "micro_batch": micro_batch, "kv_type": kv_type, "sequences": SEQUENCES, "slots": 400}
+    context = Context(description, backend, **settings)
 
     def recompute(rows):
         fresh.remove(0)

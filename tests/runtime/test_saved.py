@@ -25,9 +25,10 @@ def path(tmp_path):
 
 def write_as_documented(path, body, version=1, marks=(), **changes):
     """A file of two rows, built from docs/batches.md alone."""
-    paged = [{"kind": "paged", "layer": layer, "first": 0, "bytes": 16} for layer in range(2)]
+    paged = [{"kind": "paged", "layer": layer, "bytes": 16} for layer in range(2)]
     sections = [{"kind": "marks", "bytes": 16 * len(marks)}, *paged]
-    header = {"architecture": "toy", "model": "toy-1", "kv_type": "F16", "rows": 2, "sections": sections} | changes
+    header = {"architecture": "toy", "model": "toy-1", "kv_type": "F16", "rows": 2, "window": [], "snapshots": []}
+    header |= {"sections": sections} | changes
     text = json.dumps(header).encode()
     data = b"PLAITSEQ" + struct.pack("<II", version, len(text)) + text
     data += hashlib.sha256(data).digest() + np.array(marks, "<i4").tobytes() + body
@@ -38,7 +39,9 @@ def test_the_format_is_as_documented_and_holds_no_row_past_the_end(path):
     context, backend = holding(5)
     context.copy(0, 1, end=2)
     context.save(path, seq=1)
-    write_as_documented(path.with_name("expected"), backend.cells[:, 0, :2].tobytes())
+    write_as_documented(
+        path.with_name("expected"), b"".join(cells[0, :2].tobytes() for cells in backend.cells.values())
+    )
     assert path.read_bytes() == path.with_name("expected").read_bytes()
 
 
@@ -73,6 +76,8 @@ def test_every_damaged_byte_and_every_wrong_length_is_refused(path):
         ({"rows": -1}, "damaged"),
         ({"rows": "2"}, "damaged"),
         ({"sections": []}, "damaged"),
+        ({"snapshots": [1]}, "snapshots"),
+        ({"window": [[0, 2]]}, "window"),
         ({"marks": [[2, 0, 1, 0]]}, "impossible"),
         ({"marks": [[1, -9, -5, 1]]}, "impossible"),
         ({"marks": [[0, 0, 1, 1]]}, "impossible"),

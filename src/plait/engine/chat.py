@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait.engine.options import SamplingOptions
-from plait.errors import InputError
+from plait.errors import InputError, TemplateError
+from plait.memory.prefix import common_length, token_keys
 from plait.text.chat import ChatTemplate
 from plait.text.tokenizer import Tokenizer
 from plait.text.turns.formats import Shape, Start, layout_of
@@ -29,10 +31,18 @@ class ChatPrompt(NamedTuple):
     shape: Shape
     choice: Choice
     strict: frozenset[str]
+    settled: int  # the tokens before the generation prompt, or 0 if they were not counted
 
     @property
     def continuing(self) -> bool:
         return self.shape.start in ("mid-reasoning", "mid-text")
+
+    def boundaries(self, tokenizer: Tokenizer) -> list[int]:
+        """Where the next turn parts from this one if its template rewrites the answer, and the first message's end."""
+        if not self.settled:
+            return []
+        ends = (row for row, token in enumerate(self.tokens, 1) if token in tokenizer.end_tokens)
+        return [self.settled, *islice(ends, 1)]
 
     def reader(self, tokenizer: Tokenizer, budget: int | None) -> Callable[[], "Reader"] | None:
         """What makes a reader for each answer, or None if an answer can be nothing but text."""
@@ -80,10 +90,11 @@ class ChatPrompt(NamedTuple):
 
 
 class Prompter:
-    """Makes prompts with one template."""
+    """Makes prompts with one template. Counting their settled tokens takes a second rendering."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, count_settled: bool = False) -> None:
         self._template = template
+        self._count_settled = count_settled
         self._layout = layout_of(template.source)
 
     def prompt(
@@ -115,7 +126,13 @@ class Prompter:
         schemas = {name: function["parameters"] for name, function in functions.items()}
         strict = frozenset(name for name, function in functions.items() if function.get("strict"))
         shape = Shape(self._layout, self._start(text, turns[-1], continued), calls, schemas)
-        return ChatPrompt(text, tokens, shape, choice, strict)
+        settled = 0
+        if self._count_settled and continued is None:
+            # A template that insists on a generation prompt costs only a longer replay.
+            with suppress(TemplateError):
+                _, closed = self._template.prompt(turns, declared or None, variables | {"add_generation_prompt": False})
+                settled = common_length(token_keys(tokens), token_keys(closed))
+        return ChatPrompt(text, tokens, shape, choice, strict, settled)
 
     @cached_property
     def _dialect(self) -> "Dialect":

@@ -34,7 +34,9 @@ class Prompt:
         """Each row's token, or None for an embedding."""
         return [token for span in self._spans for token in span.tokens or [None] * span.rows]
 
-    def add_rows(self, batch: Batch, seq: int, start: int, stop: int, outputs: Outputs) -> None:
+    def add_rows(
+        self, batch: Batch, seq: int, start: int, stop: int, outputs: Outputs, snapshots: Sequence[int] = ()
+    ) -> None:
         """Add those of rows `start` to `stop` that the prompt has. The "last" output is at row `stop - 1`."""
         for span in self._spans:
             if start < span.rows and stop > 0:
@@ -44,8 +46,9 @@ class Prompt:
                     embeddings=None if span.embeddings is None else span.embeddings[rows],
                     seq=seq,
                     outputs="none" if outputs == "last" and stop > span.rows else outputs,
+                    snapshots=[row - rows.start for row in snapshots if 0 <= row < span.rows] or None,
                 )
-            start, stop = start - span.rows, stop - span.rows
+            start, stop, snapshots = start - span.rows, stop - span.rows, [row - span.rows for row in snapshots]
 
 
 def prompt_parts(prompt: PromptLike, tokenizer: Tokenizer) -> list[Any]:

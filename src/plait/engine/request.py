@@ -49,6 +49,7 @@ class Request:
         self.continuing = continuing
         self.special = special
         self.reader: Callable[[], Reader] | None = None  # for each answer of a chat that may reason or call tools
+        self.boundaries: Sequence[int] = ()  # where the prompt's messages end; see `Task`
         self.on_piece: Callable[[Piece], object] | None = None
         self.on_done: Callable[[Request], object] | None = None
 
@@ -108,7 +109,7 @@ class Answer(Task):
     """One of a request's `n` answers, as it is being written. `limit` is the most rows that it may store."""
 
     def __init__(self, request: Request, index: int, limit: int, vocab_size: int) -> None:
-        super().__init__(request.prompt.keys)
+        super().__init__(request.prompt.keys, request.boundaries)
         self.request = request
         self._index = index
         self._limit = limit
@@ -144,15 +145,18 @@ class Answer(Task):
     def add_rows(self, batch: Batch, rows: int) -> int:
         """Add the next rows to a step. Returns how many give logits: the last that is known, or all if scored."""
         start, stop, prompt_rows = self.stored, self.stored + rows, len(self.prompt)
+        due = self.due(rows)
         if self.scored_from is not None:
-            self.request.prompt.add_rows(batch, self.seq, start, stop, "all")
+            self.request.prompt.add_rows(batch, self.seq, start, stop, "all", due)
             return rows
         output = rows == self.pending
         if start < prompt_rows:
-            self.request.prompt.add_rows(batch, self.seq, start, stop, "last" if output else "none")
+            self.request.prompt.add_rows(batch, self.seq, start, stop, "last" if output else "none", due)
         if stop > prompt_rows:
-            tokens = self.output[max(start - prompt_rows, 0) : stop - prompt_rows]
-            batch.add(tokens, seq=self.seq, outputs="last" if output else "none")
+            first = max(start, prompt_rows)
+            tokens = self.output[first - prompt_rows : stop - prompt_rows]
+            snapshots = [row - first for row in due if row >= first] if due else None
+            batch.add(tokens, seq=self.seq, outputs="last" if output else "none", snapshots=snapshots)
         return int(output)
 
     def extend(self, logits: Logits, shortlist: Shortlist | None = None) -> Piece:

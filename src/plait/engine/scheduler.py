@@ -1,20 +1,20 @@
 """Decides which rows each step computes, and what stays in memory. It handles only integers."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from plait.graph.state import PAGE
-from plait.memory.prefix import Keys, PrefixIndex, token_keys
+from plait.memory.prefix import Keys, Match, PrefixIndex, token_keys
 
 # Prompt rows in a step that others are generating in: enough to use the cores well, few enough not to stall them.
 SHARED_STEP_ROWS = 64
 # Prompt rows in a step that gives logits for each of them, which take a vocabulary's worth of memory a row.
 SCORED_STEP_ROWS = 128
-# A task waits for another to read their common prefix if that saves it this many rows.
+# A task waits for another to read their common prefix, or snapshots it for others, if that saves this many rows.
 WORTH_WAITING = 16
 
 
@@ -25,17 +25,24 @@ class Memory(Protocol):
     def sequences(self) -> int: ...
     @property
     def micro_batch(self) -> int: ...
-    def fits(self, rows: Mapping[int, int], /) -> bool: ...
+    @property
+    def snapshots(self) -> int: ...
+    def fits(self, rows: Mapping[int, int], snapshots: int, /) -> bool: ...
     def cut_point(self, seq: int, rows: int, /) -> int: ...
     def copy(self, source: int, target: int, end: int, /) -> None: ...
     def remove(self, seq: int, /) -> None: ...
 
 
 class Task:
-    """One sequence to extend. The caller of a step moves `stored` on, and adds to `output` once nothing is pending."""
+    """One sequence to extend. The caller of a step moves `stored` on, and adds to `output` once nothing is pending.
 
-    def __init__(self, prompt: Keys) -> None:
+    `boundaries` are rows at which later prompts are likely to part from this one, the likeliest first.
+    """
+
+    def __init__(self, prompt: Keys, boundaries: Sequence[int] = ()) -> None:
         self.prompt = prompt
+        self.boundaries = boundaries
+        self.snapshots: list[int] = []  # rows to snapshot as they are reached, if the memory needs that
         self.output: list[int] = []
         self.seq = -1  # meaningful while it runs
         self.stored = 0  # rows in memory
@@ -48,6 +55,10 @@ class Task:
     def scored_from(self) -> int | None:
         """The first row whose logits are still wanted, if the prompt is being scored. No cache may skip it."""
         return None
+
+    def due(self, rows: int) -> list[int]:
+        """The snapshots to take with its next `rows` rows."""
+        return self.snapshots and [row for row in self.snapshots if self.stored <= row < self.stored + rows]
 
     def keys(self) -> Keys:
         return np.concatenate([self.prompt, token_keys(self.output)]) if self.output else self.prompt
@@ -67,7 +78,8 @@ class Scheduler(Generic[T]):
     """First come, first served. When memory is full it drops cached sequences, then pauses the newest task.
 
     A sequence that leaves, finished or paused, stays in memory as a cache entry. So resuming a task, a follow-up turn
-    and several answers to one prompt are all the same thing: a prefix hit.
+    and several answers to one prompt are all the same thing: a prefix hit. A windowed or recurrent model can go on
+    only from a sequence's end or from a snapshot, so there a hit replays the rows since the nearest.
     """
 
     def __init__(self, memory: Memory, max_running: int) -> None:
@@ -97,7 +109,7 @@ class Scheduler(Generic[T]):
             self._admit()
         while True:
             chunks = self._chunks()
-            if self._make_room({task.seq: rows for task, rows in chunks}) or len(self.running) == 1:
+            if self._make_room(chunks) or len(self.running) == 1:
                 return chunks
             self.pauses += 1
             self._send_back(next(reversed(self.running.values())))
@@ -107,7 +119,7 @@ class Scheduler(Generic[T]):
             if not self._start(task) or len(self.running) == 1:
                 continue
             # With no room to grow, it would be paused again at once.
-            if not self._make_room({seq: other.pending + PAGE for seq, other in self.running.items()}):
+            if not self._make_room([Chunk(other, other.pending + PAGE) for other in self.running.values()]):
                 self._send_back(task)
                 return
 
@@ -115,18 +127,17 @@ class Scheduler(Generic[T]):
         """Give a task a sequence holding as much of it as is known, unless it is better off waiting."""
         keys = task.keys()
         # The last row is always computed, for its logits.
-        source, common = self._index.match(keys, len(keys) - 1) or (-1, 0)
-        ready = min(common, self.running[source].stored) if source in self.running else common
-        if ready < common and (common - ready >= WORTH_WAITING or common == len(keys) - 1):
+        most = len(keys) - 1 if task.scored_from is None else min(task.scored_from, len(keys) - 1)
+        (source, ready), coming, common = self._search(keys, most)
+        if coming.rows > ready and (coming.rows - ready >= WORTH_WAITING or coming.rows == len(keys) - 1):
+            self._want_snapshot(self.running[coming.seq], coming.rows)
             return False
-        if task.scored_from is not None:
-            ready = min(ready, task.scored_from)
-        if common:
+        if ready:
             self._index.touch(source)
         if not self._unused:
             self._evict()
         task.seq = self._unused.pop()
-        task.stored = self._memory.cut_point(source, ready) if ready and source in self._index else 0
+        task.stored = ready if source in self._index else 0
         if task.stored:
             self._memory.copy(source, task.seq, task.stored)
             if source not in self.running and task.stored == self._index.length(source):
@@ -134,7 +145,30 @@ class Scheduler(Generic[T]):
         del self.waiting[task]
         self.running[task.seq] = task
         self._index.add(task.seq, keys)
+        task.snapshots = []
+        # Where prompts have parted once, more are likely to. The same prompt may come again, or its start.
+        parting = [common] if common - task.stored >= WORTH_WAITING else []
+        for row in (*task.boundaries, len(task.prompt) - 1, *parting, task.stored):
+            self._want_snapshot(task, row)
         return True
+
+    def _search(self, keys: Keys, most: int) -> tuple[Match, Match, int]:
+        """The most rows that can be had now; the most that a running task has yet to read; the most in common."""
+        ready, coming, common = Match(-1, 0), Match(-1, 0), 0
+        for seq, rows in self._index.matches(keys, most):
+            common = max(common, rows)
+            if rows <= ready.rows:
+                break
+            if seq in self.running and rows > max(self.running[seq].stored, coming.rows):
+                coming = Match(seq, rows)
+            if (usable := self._memory.cut_point(seq, rows)) > ready.rows:
+                ready = Match(seq, usable)
+        return ready, coming, common
+
+    def _want_snapshot(self, task: Task, row: int) -> None:
+        due = task.due(task.pending)
+        if len(due) < self._memory.snapshots and row >= max(task.stored, 1) and row not in due:
+            task.snapshots = [*due, row]
 
     def _chunks(self) -> list[Chunk[T]]:
         """A row for each task that is generating, and a share of the step for those that are reading."""
@@ -159,8 +193,10 @@ class Scheduler(Generic[T]):
                 chunks.append(Chunk(task, own + extra))
         return chunks
 
-    def _make_room(self, rows: Mapping[int, int]) -> bool:
-        while not self._memory.fits(rows):
+    def _make_room(self, chunks: Sequence[Chunk[T]]) -> bool:
+        rows = {task.seq: count for task, count in chunks}
+        snapshots = sum(len(task.due(count)) for task, count in chunks) if self._memory.snapshots else 0
+        while not self._memory.fits(rows, snapshots):
             if not self._evict():
                 return False
         return True

@@ -7,17 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.errors import RollbackError
-from plait.graph.state import PAGE
+from plait.memory.trail import NO_TRAIL, Reach, Trail, pages_for
 
 # Most rows are causal and take the next position, so only the others are listed: as marks, [rows, 4], in row order.
 Marks = NDArray[np.int32]
 # A mark's columns: the row's number, its time position, the position of a token that would follow it, and the first
 # row of its bidirectional span (or else the row itself).
 ROW, TIME, NEXT, SPAN_START = range(4)
-
-
-def pages_for(rows: int) -> int:
-    return -(-rows // PAGE)
 
 
 # Not frozen, which would triple the cost of making one for every generated token.
@@ -28,6 +24,7 @@ class History:
     length: int
     pages: "array[int]"
     marks: Marks
+    trail: Trail
 
     @property
     def next_position(self) -> int:
@@ -43,20 +40,27 @@ class History:
             return int(self.marks[-1, TIME])
         return self.next_position - 1
 
-    def cut_point(self, rows: int) -> int:
+    def cut_point(self, rows: int, reach: Reach | None) -> int:
         """The most rows, up to `rows`, that can be kept without the rest."""
-        at = self._marks_before(rows)
-        if at < len(self.marks) and self.marks[at, ROW] == rows:
-            return int(self.marks[at, SPAN_START])
-        return min(rows, self.length)
+        rows = self._outside_spans(rows)
+        while reach and (nearest := reach.nearest(self.trail, self.length, rows)) != rows:
+            rows = self._outside_spans(nearest)
+        return rows
 
-    def prefix(self, rows: int) -> "History":
+    def prefix(self, rows: int, reach: Reach | None) -> "History":
         """The first `rows` rows, or all if there are no more."""
         if rows >= self.length:
             return self
-        if (nearest := self.cut_point(rows)) != rows:
-            raise RollbackError(f"row {rows} is inside a bidirectional span, which starts at row {nearest}")
-        return History(rows, self.pages[: pages_for(rows)], self.marks[: self._marks_before(rows)])
+        if (start := self._outside_spans(rows)) != rows:
+            raise RollbackError(f"row {rows} is inside a bidirectional span, which starts at row {start}")
+        if reach and (nearest := self.cut_point(rows, reach)) != rows:
+            lost = "the recurrent state there has no snapshot" if reach.recurrent else "its window has been freed"
+            raise RollbackError(f"cannot go back to row {rows}, as {lost}; the nearest row that works is {nearest}")
+        trail = reach.prefix(self.trail, rows) if reach else NO_TRAIL
+        return History(rows, self.pages[: pages_for(rows)], self.marks[: self._marks_before(rows)], trail)
+
+    def with_trail(self, trail: Trail) -> "History":
+        return self if trail is self.trail else History(self.length, self.pages, self.marks, trail)
 
     def marks_for(self, positions: NDArray[np.int32], causal: bool) -> Marks:
         """The marks of a span that continues this history at `positions`, [rows, 4]."""
@@ -66,8 +70,14 @@ class History:
         starts = rows if causal else np.full_like(rows, self.length)
         return np.stack([rows, positions[:, 0], following, starts], axis=1).astype(np.int32)
 
+    def _outside_spans(self, rows: int) -> int:
+        at = self._marks_before(rows)
+        if at < len(self.marks) and self.marks[at, ROW] == rows:
+            return int(self.marks[at, SPAN_START])
+        return min(rows, self.length)
+
     def _marks_before(self, row: int) -> int:
         return int(self.marks[:, ROW].searchsorted(row)) if row < self.length else len(self.marks)
 
 
-EMPTY = History(0, array("i"), np.zeros((0, 4), np.int32))
+EMPTY = History(0, array("i"), np.zeros((0, 4), np.int32), NO_TRAIL)

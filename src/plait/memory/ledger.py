@@ -6,8 +6,10 @@ import numpy as np
 
 from plait.errors import NoRoomError
 from plait.graph.state import PAGE
-from plait.memory.history import EMPTY, History, Marks, pages_for
+from plait.memory.history import EMPTY, History, Marks
+from plait.memory.keeper import Allowance, Keeper, Places, Stride
 from plait.memory.pool import Pool
+from plait.memory.trail import Ranges, pages_for
 
 
 def spare_pages(size: int, sequences: int) -> int:
@@ -21,9 +23,12 @@ def spare_pages(size: int, sequences: int) -> int:
 class Draft:
     """Sequences and their pages, part way through a change. It never hands out a row that is in use outside it."""
 
-    def __init__(self, histories: dict[int, History], pool: Pool, rows: int | None = None) -> None:
+    def __init__(
+        self, histories: dict[int, History], pool: Pool, keeper: Keeper | None, rows: int | None = None
+    ) -> None:
         self.histories = histories
         self.pool = pool
+        self.keeper = keeper
         self._rows = rows
         # For each page that a sequence has left, how many of its rows that sequence needs if the draft is dropped.
         self._pinned: dict[int, int] = {}
@@ -42,13 +47,13 @@ class Draft:
         return self._rows
 
     def branch(self) -> "Draft":
-        return Draft(self.histories.copy(), self.pool, self._rows)
+        return Draft(self.histories.copy(), self.pool, self.keeper, self._rows)
 
     def extend(self, seqs: Sequence[int], rows: int, marks: Marks | None) -> tuple[History, tuple[int, int] | None]:
         """Append rows to sequences that have one history.
 
         Returns their new history and, if they had to leave a shared page, the (source, target) pages to copy before
-        the rows are written.
+        the rows are written. Their trails stay behind, until `advance` is given the same rows.
         """
         before = self.histories.get(seqs[0], EMPTY)
         length, pages, copy = before.length, before.pages, None
@@ -64,16 +69,33 @@ class Draft:
             pages = pages + self.pool.allocate(pages_for(length) - len(pages), len(seqs))
         if self._rows is not None:
             self._rows += rows
-        history = History(length, pages, before.marks if marks is None else np.concatenate([before.marks, marks]))
+        marks = before.marks if marks is None else np.concatenate([before.marks, marks])
         for seq in seqs:
-            self.histories[seq] = history
+            # Sequences with the same rows may have different snapshots.
+            self.histories[seq] = history = History(length, pages, marks, self.histories.get(seq, EMPTY).trail)
         return history, copy
+
+    def advance(self, stride: Stride) -> Places:
+        assert self.keeper is not None
+        trails, places = self.keeper.advance([self.histories[seq].trail for seq in stride.seqs], stride)
+        for seq, trail in zip(stride.seqs, trails, strict=True):
+            self.histories[seq] = self.histories[seq].with_trail(trail)
+        return places
+
+    def restore(self, seq: int, rows: int, marks: Marks, ranges: Ranges, snapshots: Sequence[int]) -> History:
+        """Give an empty sequence room for a saved one. If it must, it takes pages that the draft has let go of."""
+        if pages_for(rows) > self.pool.free:
+            self.pool.recycle()
+        history, _ = self.extend((seq,), rows, marks)
+        if self.keeper:
+            self.histories[seq] = history = history.with_trail(self.keeper.restore(rows, ranges, snapshots))
+        return history
 
     def cut(self, seq: int, rows: int) -> None:
         """Keep at most a sequence's first `rows` rows."""
         before = self.histories.get(seq, EMPTY)
         if rows < before.length:
-            after = before.prefix(rows)
+            after = before.prefix(rows, self.keeper.reach if self.keeper else None)
             self.pool.release(before.pages[len(after.pages) :])
             self._set(seq, after)
 
@@ -84,6 +106,8 @@ class Draft:
         self._set(seq, history)
 
     def _set(self, seq: int, history: History) -> None:
+        if self.keeper:
+            self.keeper.exchange(self.histories.get(seq, EMPTY).trail, history.trail)
         self.histories[seq], self._rows = history, None
         if not history.length:
             del self.histories[seq]
@@ -92,13 +116,15 @@ class Draft:
 class Ledger:
     """The committed sequences: at most `size` rows, in `pages` pages. It is not thread-safe, except for `history`.
 
-    The histories are the truth, and the pool follows from them. A draft takes the pool away and a commit brings it
-    back; otherwise it is counted afresh. So nothing has to be undone, wherever an error or an interrupt strikes.
+    The histories are the truth, and the pools follow from them. A draft takes the pools away and a commit brings them
+    back; otherwise they are counted afresh. So nothing has to be undone, wherever an error or an interrupt strikes.
     """
 
-    def __init__(self, size: int, pages: int) -> None:
+    def __init__(self, size: int, pages: int, allowance: Allowance | None = None) -> None:
         self.size = size
         self.pages = pages
+        self.reach = allowance.reach if allowance else None
+        self._allowance = allowance
         self._histories: dict[int, History] = {}
         self._committed: Draft | None = None
 
@@ -110,19 +136,25 @@ class Ledger:
         return self._settled().pool
 
     @property
+    def keeper(self) -> Keeper | None:
+        return self._settled().keeper
+
+    @property
     def room(self) -> int:
         return self.size - self._settled().rows
 
-    def fits(self, new_rows: Mapping[int, int]) -> bool:
-        """Whether each sequence can surely take that many more rows, all at once."""
-        pool, rows, pages = self.pool, 0, 0
+    def fits(self, new_rows: Mapping[int, int], snapshots: int) -> bool:
+        """Whether each sequence can surely take that many more rows, all at once, with that many snapshots in all."""
+        pool, keeper, rows, pages = self.pool, self.keeper, 0, []
         for seq, count in new_rows.items():
             history = self.history(seq)
             tail = history.length % PAGE
             copies = count > 0 and tail > 0 and pool.holders.item(history.pages[-1]) > 1
             rows += count + tail * copies
-            pages += pages_for(history.length + count) - len(history.pages) + copies
-        return rows <= self.room and pages <= pool.free
+            pages.append(pages_for(history.length + count) - len(history.pages) + copies)
+        if keeper and not keeper.fits(new_rows.values(), pages, snapshots):
+            return False
+        return rows <= self.room and sum(pages) <= pool.free
 
     def draft(self) -> Draft:
         """Start a change. Any other use of the ledger before `commit`, except `history`, abandons it."""
@@ -136,11 +168,15 @@ class Ledger:
 
     def commit(self, draft: Draft) -> None:
         draft.pool.recycle()
+        if draft.keeper:
+            draft.keeper.commit()
         self._histories = draft.histories
         self._committed = draft
 
     def _settled(self) -> Draft:
         if self._committed is None:
             tables = (history.pages for history in self._histories.values())
-            self._committed = Draft(self._histories, Pool(self.pages, tables))
+            trails = [history.trail for history in self._histories.values()]
+            keeper = Keeper(self._allowance, trails) if self._allowance else None
+            self._committed = Draft(self._histories, Pool(self.pages, tables), keeper)
         return self._committed

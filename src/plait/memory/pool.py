@@ -1,7 +1,7 @@
 """One pool of reference-counted pages."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Pool:
             self.share(table)
         self._taken = bytearray((self.holders > 0).tobytes())
         self._released: list[int] = []
+        self._new: set[int] = set()  # allocated since the last `recycle`
         self.free = self._taken.count(0)
 
     @property
@@ -35,6 +36,7 @@ class Pool:
             self.holders[page] = holders
             pages.append(page)
         self.free -= count
+        self._new.update(pages)
         return pages
 
     def share(self, pages: "array[int]") -> None:
@@ -46,9 +48,29 @@ class Pool:
         self.holders[numbers] -= holders
         self._released += numbers[self.holders[numbers] == 0].tolist()
 
+    def exchange(self, old: Set[int], new: Set[int]) -> None:
+        """Move a holder from some pages to others, which are nearly the same."""
+        for page in new - old:
+            self.holders[page] += 1
+        for page in old - new:
+            self.holders[page] -= 1
+            if not self.holders[page]:
+                self._released.append(page)
+
+    def reuse(self) -> None:
+        """Recycle only the pages that were allocated since the last `recycle`."""
+        if self._released:
+            self._free([page for page in self._released if page in self._new])
+            self._released = [page for page in self._released if page not in self._new]
+
     def recycle(self) -> None:
         """Let the pages that have no holder be allocated again."""
-        for page in self._released:
+        if self._released:
+            self._free(self._released)
+            self._released.clear()
+        self._new.clear()
+
+    def _free(self, pages: list[int]) -> None:
+        for page in pages:
             self._taken[page] = 0
-        self.free += len(self._released)
-        self._released.clear()
+        self.free += len(pages)

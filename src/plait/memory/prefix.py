@@ -8,6 +8,7 @@ so a match takes all of it or none.
 import hashlib
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
+from heapq import merge
 from typing import NamedTuple
 
 import numpy as np
@@ -86,18 +87,23 @@ class PrefixIndex:
     def length(self, seq: int) -> int:
         return len(np.frombuffer(self._keys[seq], np.int64))
 
-    def match(self, keys: Keys, limit: int | None = None) -> Match | None:
-        """The sequence that starts with the most of `keys`, counting at most `limit`; None if none starts so."""
+    def matches(self, keys: Keys, limit: int | None = None) -> Iterator[Match]:
+        """The sequences that start with some of `keys`, counting at most `limit`. The longest matches come first."""
         wanted = keys[:limit]
+
+        def outwards(places: range) -> Iterator[Match]:
+            for place in places:
+                stored, seq = self._sorted[place]
+                rows = common_length(np.frombuffer(stored, np.int64), wanted)
+                while 0 < rows < len(keys) and keys[rows] == _INSIDE_SPAN:
+                    rows -= 1
+                if not rows:
+                    return
+                yield Match(seq, rows)
+
         at = bisect_left(self._sorted, (wanted.tobytes(), -1))
-        best = None
-        for stored, seq in self._sorted[max(at - 1, 0) : at + 1]:
-            rows = _common_length(np.frombuffer(stored, np.int64), wanted)
-            while 0 < rows < len(keys) and keys[rows] == _INSIDE_SPAN:
-                rows -= 1
-            if rows > (best.rows if best else 0):
-                best = Match(seq, rows)
-        return best
+        sides = outwards(range(at - 1, -1, -1)), outwards(range(at, len(self._sorted)))
+        return merge(*sides, key=lambda match: -match.rows)
 
     def __iter__(self) -> Iterator[int]:
         # A copy, so that the caller can evict as it goes.
@@ -110,7 +116,7 @@ class PrefixIndex:
         return seq in self._keys
 
 
-def _common_length(one: Keys, other: Keys) -> int:
+def common_length(one: Keys, other: Keys) -> int:
     shorter = min(len(one), len(other))
     differs = one[:shorter] != other[:shorter]
     return int(differs.argmax()) if differs.any() else shorter

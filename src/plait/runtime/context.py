@@ -10,23 +10,25 @@ from plait.batch import Batch, Span
 from plait.errors import InputError, NoRoomError, PlaitError, UnsupportedError
 from plait.formats.files import Reader
 from plait.graph.state import PAGE
-from plait.memory.history import pages_for
 from plait.memory.ledger import Draft, Ledger
+from plait.memory.trail import MAX_SNAPSHOTS, Reach
 from plait.models.description import Description
 from plait.models.trunk import Hidden
 from plait.quant.layouts import Layout
 from plait.runtime import saved
-from plait.runtime.capacity import capacity, kv_layout, row_bytes
+from plait.runtime.capacity import MIN_SLOTS, Budget, kv_layout
 from plait.runtime.checks import Rules, whole
 from plait.runtime.execute import Program, Result
 from plait.runtime.place import place, rounds
 from plait.runtime.shortlist import shortened, unpacked
 from plait.runtime.split import split
 from plait.runtime.steps import MicroBatch, assemble
+from plait.runtime.trails import with_trails
 
 # Row numbers must stay well inside int32.
 MAX_SIZE = 2**30
 MAX_SEQUENCES = 2**16
+MAX_SLOTS = 2**20
 
 
 class Context:
@@ -39,7 +41,9 @@ class Context:
         micro_batch: The most rows computed at once, except that a bidirectional span is never cut.
         kv_type: How keys and values are rounded: "F16" or "Q8_0".
         sequences: How many sequence ids there are.
-        notify: Is told when free memory caps the size.
+        slots: For a windowed or recurrent model, how many sequence ends and snapshots there is room for. It defaults
+            to three for each sequence and 16 more, and is capped by free memory.
+        notify: Is told when free memory caps the size or the slots.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Context:
         micro_batch: int = 512,
         kv_type: str | Layout = "F16",
         sequences: int = 256,
+        slots: int | None = None,
         notify: Callable[[str], None] | None = None,
     ) -> None:
         states = description.states
@@ -60,13 +65,17 @@ class Context:
         if size is None:
             # An encoder's pages serve one micro-batch at a time.
             size = min(max(description.usual_size, 1 if description.causal else self.micro_batch), MAX_SIZE)
-        bytes_per_row = sum(row_bytes(state, self.kv_type) for state in states)
-        wanted = whole("size", size, 1, MAX_SIZE)
-        self.size, pages = capacity(wanted, self.sequences, bytes_per_row, backend.free_bytes(), notify)
+        size = whole("size", size, 1, MAX_SIZE)
+        slots = 3 * self.sequences + 2 * MAX_SNAPSHOTS if slots is None else whole("slots", slots, MIN_SLOTS, MAX_SLOTS)
+        budget = Budget(states, self.kv_type, description.causal, self.micro_batch)
+        self.size, pages, allowance = budget.divide(size, self.sequences, slots, backend.free_bytes(), notify)
+        # The most lasting snapshots that a sequence keeps: none for a model that needs none.
+        self.snapshots = allowance.snapshots if allowance else 0
         self.description = description.for_size(self.size)
         self.rules = Rules(description, self.sequences)
-        self._ledger = Ledger(self.size, pages)
-        self._storage: Storage | None = backend.storage(states, pages, self.kv_type)
+        self._ledger = Ledger(self.size, pages, allowance)
+        pools = (allowance.pages + 1, allowance.slots + 1) if allowance else (0, 0)
+        self._storage: Storage | None = backend.storage(states, pages, self.kv_type, *pools)
         self._programs: dict[tuple[Hidden, tuple[int, ...], bool, bool], Program] = {}
         self.shortlists = backend.remote and description.generates
         self._lock = threading.Lock()
@@ -117,7 +126,8 @@ class Context:
 
     def cut_point(self, seq: int, rows: int) -> int:
         """The nearest row, at or before `rows`, where `remove` and `copy` can cut a sequence."""
-        return self._ledger.history(self._sequence(seq)).cut_point(whole("rows", rows))
+        ledger = self._ledger
+        return ledger.history(self._sequence(seq)).cut_point(whole("rows", rows), ledger.reach)
 
     @property
     def room(self) -> int:
@@ -130,13 +140,13 @@ class Context:
         with self._lock:
             return self._ledger.pool.held
 
-    def fits(self, new_rows: Mapping[int, int]) -> bool:
-        """Whether there is surely room for a batch that gives each of these sequences that many rows."""
+    def fits(self, new_rows: Mapping[int, int], snapshots: int = 0) -> bool:
+        """Whether there is surely room for a batch that gives these sequences that many rows, and takes `snapshots`."""
         if not isinstance(new_rows, Mapping):
             raise InputError(f"fits takes a dict of rows by sequence, not {type(new_rows).__name__}")
         checked = {self._sequence(seq): whole("rows", rows) for seq, rows in new_rows.items()}
         with self._lock:
-            return self._ledger.fits(checked)
+            return self._ledger.fits(checked, whole("snapshots", snapshots))
 
     def remove(self, seq: int, start: int = 0) -> None:
         """Drop a sequence's rows from number `start` on, if it has any."""
@@ -152,7 +162,7 @@ class Context:
         with self._lock:
             history = self._ledger.history(source)
             if end is not None:
-                history = history.prefix(whole("end", end))
+                history = history.prefix(whole("end", end), self._ledger.reach)
             draft = self._ledger.draft()
             draft.assign(target, history)
             self._ledger.commit(draft)
@@ -174,12 +184,11 @@ class Context:
             room = min(self.size - draft.rows, (ledger.pages - draft.pool.held) * PAGE)
             if file.rows > room:
                 raise NoRoomError(f"no room in memory: {path} has {file.rows} rows, and {room} are free")
-            if pages_for(file.rows) > draft.pool.free:
-                draft.pool.recycle()  # there is no room for both, so the new rows go over the old
-            pages = draft.extend((seq,), file.rows, file.marks)[0].pages
-            with saved.backup(form, storage, sorted(set(pages) & set(before.pages))) as restore:
+            after = draft.restore(seq, file.rows, file.marks, file.outline.window, file.outline.snapshots)
+            # Where there is no room for both, the new rows go over the old.
+            with saved.backup(form, storage, before, after) as restore:
                 try:
-                    file.transfer(storage, pages)
+                    file.transfer(storage, after)
                     ledger.commit(draft)
                 except BaseException:
                     if ledger.history(seq) is before:
@@ -205,8 +214,11 @@ class Context:
             counts = f"the batch has {rows} rows, and {free} of the context's {self.size} are free"
             why = ", less those that partly filled pages take" if rows <= free else ""
             raise NoRoomError(f"no room in memory: {counts}{why}") from None
-        width = self.rules.input_width
-        return draft, [assemble(placed, pieces, width) for pieces in split(placed, budget)]
+        micro_batches = []
+        for pieces in split(placed, budget):
+            micro_batch = assemble(placed, pieces, self.rules.input_width)
+            micro_batches.append(with_trails(micro_batch, placed, pieces, draft) if draft.keeper else micro_batch)
+        return draft, micro_batches
 
     def _plan_without_memory(self, spans: Sequence[Span]) -> list[MicroBatch]:
         # No round is committed, so each starts with every page free.
@@ -234,7 +246,8 @@ class Context:
         description = self.description
         if not description.causal:
             raise UnsupportedError(f"{description.architecture} is an encoder, which keeps no memory to save or load")
-        return saved.Format(description.architecture, description.fingerprint, self.kv_type, description.states)
+        reach = self._ledger.reach or Reach(window=0, recurrent=False)
+        return saved.Format(description.architecture, description.fingerprint, self.kv_type, description.states, reach)
 
     def _open_storage(self) -> Storage:
         if self._storage is None:

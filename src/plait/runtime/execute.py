@@ -52,8 +52,8 @@ class Program:
 
     def _run_one(self, micro_batch: MicroBatch) -> dict[str, Floats]:
         copies, step, shown = micro_batch
-        for source, target in copies:
-            self._storage.copy(source, target)
+        for source, target, windowed in copies:
+            self._storage.copy(source, target, windowed)
         results = self._plan.run(step)
         if shown is None:
             return results

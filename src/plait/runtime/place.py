@@ -19,9 +19,10 @@ class Placed:
     """A span, as computed for sequences that have one history."""
 
     span: Span
+    seqs: tuple[int, ...]
     rows: int
     causal: bool
-    after: int  # the placed span that writes the source of `copy`, or -1
+    after: int  # the placed span that writes the source of `copy`, or the slot that it starts from; or -1
     index: int  # the first row's number in its sequence
     position: int  # the first row's position, unless `positions` has them all
     positions: NDArray[np.int32] | None
@@ -36,6 +37,8 @@ def place(spans: Iterable[tuple[int, Span]], draft: Draft, rules: Rules) -> list
     started: set[int] = set()
     # The placed span that last wrote each page at the end of shared rows.
     writers: dict[int, int] = {}
+    # Where there is recurrent state, the placed span that last wrote each sequence's.
+    latest: dict[int, int] | None = {} if draft.keeper and draft.keeper.reach.recurrent else None
     for number, span in spans:
         causal = rules.causal if span.causal is None else span.causal
         groups = (span.seqs,) if len(span.seqs) == 1 else _groups(number, span.seqs, draft, can_fork=rules.causal)
@@ -56,11 +59,19 @@ def place(spans: Iterable[tuple[int, Span]], draft: Draft, rules: Rules) -> list
             after = writers.get(copy[0], -1) if copy else -1
             if len(seqs) > 1:
                 writers[history.pages[-1]] = len(placed)
-            silent = seqs is not groups[0]
-            placed.append(
-                Placed(span, span.rows, causal, after, before.length, start, positions, history.pages, copy, silent)
-            )
+            if latest is not None:
+                # Only within a run do rows take their turns, so a sequence's second run waits for the next step.
+                if not (placed and joins(placed[-1].span, span)):
+                    after = max(after, latest.get(seqs[0], -1))
+                latest.update(dict.fromkeys(seqs, len(placed)))
+            index, pages, silent = before.length, history.pages, seqs is not groups[0]
+            placed.append(Placed(span, seqs, span.rows, causal, after, index, start, positions, pages, copy, silent))
     return placed
+
+
+def joins(previous: Span, span: Span) -> bool:
+    """Whether neighbouring spans make one run, which lets attention tile across them."""
+    return span.seqs == previous.seqs and len(span.seqs) == 1
 
 
 def _groups(number: int, seqs: Sequence[int], draft: Draft, can_fork: bool) -> tuple[tuple[int, ...], ...]:

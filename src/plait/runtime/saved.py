@@ -3,12 +3,12 @@
 import hashlib
 import json
 import struct
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from plait.backends.base import Storage
 from plait.errors import FileError
 from plait.formats.files import Reader, atomic_path
-from plait.graph.state import PAGE, Paged
+from plait.graph.state import PAGE, Paged, Recurrent, State
 from plait.memory.history import NEXT, ROW, SPAN_START, TIME, History, Marks
+from plait.memory.trail import MAX_SNAPSHOTS, Ranges, Reach, pages_for
 from plait.quant.layouts import Layout
 from plait.runtime.capacity import row_bytes
 
@@ -31,6 +32,23 @@ _MARK_BYTES = 16
 _CHUNK_PAGES = 32
 
 
+class Outline(NamedTuple):
+    """What a file holds of a sequence."""
+
+    rows: int
+    marks: int
+    window: Ranges  # the rows that states with a window hold
+    snapshots: Sequence[int]
+
+    @property
+    def moments(self) -> list[int]:
+        """The numbers of rows after which recurrent state is held."""
+        return sorted({*self.snapshots, self.rows} - {0})
+
+    def ranges(self, state: Paged) -> Ranges:
+        return self.window if state.window else [(0, self.rows)]
+
+
 @dataclass(frozen=True)
 class Format:
     """What a context's rows mean. A file is loaded only where all of this is the same."""
@@ -38,29 +56,45 @@ class Format:
     architecture: str
     fingerprint: str
     kv_type: Layout
-    states: Sequence[Paged]
+    states: Sequence[State]
+    reach: Reach
 
-    def sections(self, rows: int, marks: int) -> list[dict[str, Any]]:
-        paged = [
-            {"kind": "paged", "layer": state.layer, "first": 0, "bytes": rows * row_bytes(state, self.kv_type)}
-            for state in self.states
-        ]
-        return [{"kind": "marks", "bytes": marks * _MARK_BYTES}, *paged]
-
-    def chunks(self, rows: int) -> Iterator[tuple[Paged, slice, int]]:
-        """The paged sections in file order, in parts: a state, a slice of the page table and the rows in it."""
+    def sections(self, outline: Outline) -> list[dict[str, Any]]:
+        sections: list[dict[str, Any]] = [{"kind": "marks", "bytes": outline.marks * _MARK_BYTES}]
         for state in self.states:
-            for start in range(0, rows, _CHUNK_PAGES * PAGE):
-                yield state, slice(start // PAGE, start // PAGE + _CHUNK_PAGES), min(_CHUNK_PAGES * PAGE, rows - start)
+            if isinstance(state, Recurrent):
+                kind, count = {"kind": "recurrent", "name": state.name}, len(outline.moments)
+            else:
+                kind = {"kind": "windowed" if state.window else "paged"}
+                count = sum(stop - start for start, stop in outline.ranges(state))
+            sections.append({**kind, "layer": state.layer, "bytes": count * row_bytes(state, self.kv_type)})
+        return sections
+
+    def chunks(self, outline: Outline, history: History) -> Iterator[tuple[State, Sequence[int], int]]:
+        """The states' sections in file order, in parts: a state, some of its pages or a slot, and the rows there."""
+        trail = history.trail
+        for state in self.states:
+            if isinstance(state, Recurrent):
+                yield from ((state, [trail.snapshots.get(row, trail.slot)], 1) for row in outline.moments)
+                continue
+            table = trail.pages if state.window else history.pages
+            for first, last in outline.ranges(state):
+                for start in range(first, last, _CHUNK_PAGES * PAGE):
+                    stop = min(start + _CHUNK_PAGES * PAGE, last)
+                    yield state, table[start // PAGE : pages_for(stop)], stop - start
 
 
 def save(path: Path, form: Format, history: History, storage: Storage) -> None:
+    trail = form.reach.trimmed(history.trail.only_lasting(), history.length)
+    outline = Outline(history.length, len(history.marks), trail.ranges(history.length), trail.lasting)
     header = {
         "architecture": form.architecture,
         "model": form.fingerprint,
         "kv_type": form.kv_type.name,
-        "rows": history.length,
-        "sections": form.sections(history.length, len(history.marks)),
+        "rows": outline.rows,
+        "window": outline.window,
+        "snapshots": outline.snapshots,
+        "sections": form.sections(outline),
     }
     text = json.dumps(header).encode()
     head = _PREAMBLE.pack(MAGIC, VERSION, len(text)) + text
@@ -68,23 +102,36 @@ def save(path: Path, form: Format, history: History, storage: Storage) -> None:
     digest = hashlib.sha256(head)
     with atomic_path(path) as partial, partial.open("wb") as file:
         file.write(head)
-        for state, pages, rows in form.chunks(history.length):
+        for state, pages, rows in form.chunks(outline, history):
             # The rest of the last page may hold another sequence's rows.
-            data = np.ascontiguousarray(storage.read(state, history.pages[pages])[:rows]).data
+            data = np.ascontiguousarray(storage.read(state, pages)[:rows]).data
             digest.update(data)
             file.write(data)
         file.write(digest.digest())
 
 
+def _held(state: State, history: History) -> set[int]:
+    """The pages or the slots that a history has in a state's pool."""
+    if isinstance(state, Recurrent):
+        return history.trail.slots - {0}
+    return set(history.trail.pages) - {0} if state.window else set(history.pages)
+
+
+def _rows_in(state: State, pages: Sequence[int]) -> int:
+    return len(pages) * (1 if isinstance(state, Recurrent) else PAGE)
+
+
 @contextmanager
-def backup(form: Format, storage: Storage, pages: Sequence[int]) -> Iterator[Callable[[], None]]:
-    """Gives a function that puts back what the pages hold now. That waits on disk, as memory may be full."""
-    if not pages:
+def backup(form: Format, storage: Storage, before: History, after: History) -> Iterator[Callable[[], None]]:
+    """Gives a function that puts back what `after` took from `before`. That waits on disk, as memory may be full."""
+    chunks = []
+    for state in form.states:
+        both = sorted(_held(state, before) & _held(state, after))
+        chunks += [(state, both[start : start + _CHUNK_PAGES]) for start in range(0, len(both), _CHUNK_PAGES)]
+    if not chunks:
         yield lambda: None
         return
     from tempfile import TemporaryFile
-
-    chunks = [(state, pages[chunk]) for state, chunk, _ in form.chunks(len(pages) * PAGE)]
 
     def restore(file: IO[bytes]) -> None:
         while True:
@@ -92,8 +139,8 @@ def backup(form: Format, storage: Storage, pages: Sequence[int]) -> Iterator[Cal
             with suppress(KeyboardInterrupt):
                 file.seek(0)
                 for state, part in chunks:
-                    data = file.read(len(part) * PAGE * row_bytes(state, form.kv_type))
-                    storage.write(state, part, np.frombuffer(data, np.uint8).reshape(len(part) * PAGE, -1))
+                    data = file.read(_rows_in(state, part) * row_bytes(state, form.kv_type))
+                    storage.write(state, part, np.frombuffer(data, np.uint8).reshape(_rows_in(state, part), -1))
                 return
 
     try:
@@ -112,16 +159,17 @@ class SavedFile:
     def __init__(self, file: Reader, form: Format) -> None:
         self._file, self._form = file, form
         self._offset, self._digest = 0, hashlib.sha256()
-        self.rows, marks = self._check_header(self._read_header())
-        self.marks = self._read_marks(marks)
+        self.outline = self._check_header(self._read_header())
+        self.rows = self.outline.rows
+        self.marks = self._read_marks(self.outline.marks)
 
-    def transfer(self, storage: Storage, pages: "array[int]") -> None:
-        """Read the rows into `pages`, which are rubbish if this raises."""
-        for state, chunk, rows in self._form.chunks(self.rows):
+    def transfer(self, storage: Storage, history: History) -> None:
+        """Read into a history's pages and slots, which are rubbish if this raises."""
+        for state, pages, rows in self._form.chunks(self.outline, history):
             width = row_bytes(state, self._form.kv_type)
-            padded = np.zeros((len(pages[chunk]) * PAGE, width), np.uint8)
+            padded = np.zeros((_rows_in(state, pages), width), np.uint8)
             padded[:rows] = self._read(rows * width).reshape(rows, width)
-            storage.write(state, pages[chunk], padded)
+            storage.write(state, pages, padded)
         self._check_digest()
 
     def _read_header(self) -> dict[str, Any]:
@@ -142,8 +190,7 @@ class SavedFile:
             self._damaged("its header is not a JSON object")
         return header
 
-    def _check_header(self, header: dict[str, Any]) -> tuple[int, int]:
-        """The numbers of rows and of marks."""
+    def _check_header(self, header: dict[str, Any]) -> Outline:
         form = self._form
         if header.get("model") != form.fingerprint:
             other = f"a {header.get('architecture')!r} with other weights or settings"
@@ -155,13 +202,33 @@ class SavedFile:
                 marks = mark_bytes // _MARK_BYTES
             case _:
                 self._damaged("its header does not count its rows")
-        sections = form.sections(rows, marks)
+        outline = Outline(rows, marks, *self._check_trail(header, rows))
+        sections = form.sections(outline)
         if header["sections"] != sections:
             self._damaged("its sections are not those of this model's layers")
         wanted = self._offset + sum(section["bytes"] for section in sections) + _DIGEST_BYTES
         if self._file.size != wanted:
             self._damaged(f"it has {self._file.size} bytes, not {wanted}")
-        return rows, marks
+        return outline
+
+    def _check_trail(self, header: dict[str, Any], rows: int) -> tuple[Ranges, list[int]]:
+        """The window's rows and the snapshots. The end and each snapshot must have all that they can see."""
+        reach, window, snapshots = self._form.reach, header.get("window"), header.get("snapshots")
+        most = MAX_SNAPSHOTS if reach.window or reach.recurrent else 0
+        if not (isinstance(snapshots, list) and len(snapshots) <= most and _ascend(snapshots, 1, rows)):
+            self._damaged("its snapshots are impossible")
+        if not (
+            isinstance(window, list)
+            and (reach.window or not window)
+            and all(isinstance(pair, list) and len(pair) == 2 for pair in window)
+            and _ascend(list(chain(*window)), 0, rows)
+            and all(edge % PAGE == 0 or edge == rows for edge in chain(*window))
+        ):
+            self._damaged("its window is impossible")
+        ranges = [(start, stop) for start, stop in window]
+        if reach.window and any(reach.nearest_within(ranges, row) != row for row in (*snapshots, rows)):
+            self._damaged("its window lacks rows")
+        return ranges, snapshots
 
     def _read_marks(self, count: int) -> Marks:
         marks = self._read(count * _MARK_BYTES).view("<i4").reshape(count, 4).astype(np.int32)
@@ -186,3 +253,8 @@ class SavedFile:
 
     def _damaged(self, problem: str) -> NoReturn:
         self._file.refuse(f"is damaged: {problem}")
+
+
+def _ascend(numbers: list[Any], low: int, high: int) -> bool:
+    whole = all(type(number) is int for number in numbers)
+    return whole and all(a < b for a, b in pairwise([low - 1, *numbers, high + 1]))

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from plait.batch import token_positions
 from plait.graph.step import Step
-from plait.runtime.place import Placed
+from plait.runtime.place import Placed, joins
 from plait.runtime.split import Piece
 
 
 class MicroBatch(NamedTuple):
-    copies: list[tuple[int, int]]  # pages to copy before the step: source, target
+    copies: list[tuple[int, int, bool]]  # pages to copy before the step, as `Storage.copy` takes them
     step: Step
     shown: NDArray[np.bool_] | None  # the rows that are not silent, unless all are
 
@@ -31,7 +31,7 @@ def assemble(placed: Sequence[Placed], pieces: Sequence[Piece], input_width: int
     times: list[int] = []
     runs: list[int] = []
     outputs: list[int] = []
-    copies: list[tuple[int, int]] = []
+    copies: list[tuple[int, int, bool]] = []
     embeddings: list[NDArray[np.float32]] = []
     unusual: list[tuple[Placed, slice, slice]] = []
     embedded, previous = 0, None
@@ -46,16 +46,15 @@ def assemble(placed: Sequence[Placed], pieces: Sequence[Piece], input_width: int
             embedded += count
         indices += range(item.index + start, item.index + stop)
         times += range(item.position + start, item.position + stop) if item.positions is None else [0] * count
-        if previous is not None and span.seqs == previous.span.seqs and len(span.seqs) == 1:
-            # One run for neighbouring spans of a sequence lets attention tile across them.
+        if previous is not None and joins(previous, span):
             runs[-2] += count
             del pages[runs[-1] :]
         else:
             runs += (row, count, len(pages))
         pages += item.pages
-        previous = item
+        previous = span
         if item.copy and start == 0:
-            copies.append(item.copy)
+            copies.append((*item.copy, False))
         if not item.silent:
             if span.outputs == "all":
                 outputs += range(row, row + count)
