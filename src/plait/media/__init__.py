@@ -1,0 +1,1 @@
+"""Pictures: reading them as people have them, and shaping their pixels for an encoder."""
