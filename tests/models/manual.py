@@ -12,7 +12,7 @@ _HEADING = "| GGUF architecture | `model_type` | Notes | Checked on real weights
 def current():
     """The page as it should be."""
     rows = [
-        f"| `{name}` | {', '.join(f'`{source.model_type}`' for source in family.sources)} "
+        f"| `{name}` | {', '.join(dict.fromkeys(f'`{source.model_type}`' for source in family.sources))} "
         f"| {family.notes} | {', '.join(family.checked)} |\n"
         for name, family in sorted(FAMILIES.items(), key=lambda item: (not item[1].causal, item[0]))
     ]

@@ -9,6 +9,7 @@ from plait.models.blocks.moe import mixture
 from plait.models.blocks.rope import rope
 from plait.models.family import Family, Network, Parts
 from plait.models.hf.experts import expert_names, translate_experts
+from plait.models.hf.llava import inside_llava
 from plait.models.hf.shared import DECODER_NAMES, translate_decoder, translate_windows
 from plait.models.hf.source import Draft, Source
 from plait.models.rows import reorder
@@ -51,13 +52,17 @@ def translate_mixtral(draft: Draft) -> None:
     translate_experts(draft)
 
 
+_LLAMA = Source("llama", DECODER_NAMES, translate, DEFAULTS)
+_MISTRAL = Source("mistral", DECODER_NAMES, translate_mistral, {"rope_theta": 10_000, "sliding_window": 4096})
 LLAMA = Family(
     "llama",
     build,
     (
-        Source("llama", DECODER_NAMES, translate, DEFAULTS),
-        Source("mistral", DECODER_NAMES, translate_mistral, {"rope_theta": 10_000, "sliding_window": 4096}),
+        _LLAMA,
+        _MISTRAL,
         Source("mixtral", _MIXTRAL_NAMES, translate_mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+        inside_llava(_LLAMA),
+        inside_llava(_MISTRAL),
     ),
     notes="Biases; Mistral's sliding window; Mixtral's experts",
     checked=("SmolLM2-135M-Instruct",),

@@ -8,6 +8,7 @@ from plait.models.blocks.moe import mixture
 from plait.models.blocks.rope import rope
 from plait.models.family import Family
 from plait.models.hf.experts import expert_names, translate_experts
+from plait.models.hf.llava import inside_llava
 from plait.models.hf.shared import DECODER_NAMES, translate_decoder, translate_windows
 from plait.models.hf.source import Draft, Source
 
@@ -36,10 +37,11 @@ def translate_qwen_experts(draft: Draft) -> None:
     translate_experts(draft)
 
 
+_QWEN2 = Source("qwen2", DECODER_NAMES, translate, {"rope_theta": 10_000, "sliding_window": 4096})
 QWEN2 = Family(
     "qwen2",
     lambda parts: decoder(parts, rope(parts)),
-    (Source("qwen2", DECODER_NAMES, translate, {"rope_theta": 10_000, "sliding_window": 4096}),),
+    (_QWEN2, inside_llava(_QWEN2)),
     notes="Also Qwen2.5. Sliding windows from `max_window_layers` on",
 )
 QWEN3 = Family(

@@ -58,7 +58,9 @@ def _rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> None
 def _config(source: Source, given: Mapping[str, Any]) -> Settings:
     whole = Settings(given, _LABEL)
     # A vision-language model keeps its text side's settings in a section of their own. Either part may tie the head.
-    given = {**given, **whole.section("text_config").values, "architectures": whole.get("architectures", [])}
+    # A null there stands, as it does in a flat config: Mistral's `sliding_window` means no window, not the default.
+    text = given["text_config"] if whole.section("text_config").values else {}
+    given = {**given, **text, "architectures": whole.get("architectures", [])}
     if whole.flag("tie_word_embeddings", False):
         given["tie_word_embeddings"] = True
     aliased = {new: given[old] for old, new in source.aliases.items() if given.get(old) is not None}
