@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import plait
 from plait.formats import open_checkpoint
 from plait.models import describe
 from plait.models.families import FAMILIES
@@ -122,10 +123,15 @@ def test_hidden_states_and_taps_match_transformers(tiny, name):
         assert nmse(found, states[0]) <= TOLERANCE
 
 
+def widened(rows, description):
+    """With nothing for deepstack to add."""
+    return np.pad(rows, ((0, 0), (0, description.input_width - WIDTH)))
+
+
 @decoders
 def test_a_mixed_batch_matches_transformers_and_its_own_chunks(tiny, name):
     model, soft = tiny(name).model, np.random.default_rng(1).normal(size=(30, WIDTH)).astype(np.float32)
-    spans = [{"tokens": tokens(9)}, {"embeddings": soft}, {"tokens": tokens(12, 1)}]
+    spans = [{"tokens": tokens(9)}, {"embeddings": widened(soft, tiny(name).description)}, {"tokens": tokens(12, 1)}]
     with running(tiny(name).description) as context:
         together = context.decode(batch(*spans)).logits
         chunks = [context.decode(batch(span | {"seq": 1})).logits for span in spans]
@@ -180,7 +186,7 @@ def test_four_axis_positions_match_transformers(tiny, name):
     grid = [(7, 7 + 3 * row, 7 + 4 * column, 0) for row in range(5) for column in range(9)]
     spans = [
         {"tokens": tokens(7)},
-        {"embeddings": image, "positions": grid},
+        {"embeddings": widened(image, tiny(name).description), "positions": grid},
         {"tokens": tokens(6, 1), "positions": range(50, 56)},
     ]
     with running(tiny(name).description) as context:
@@ -199,11 +205,29 @@ def test_four_axis_positions_match_transformers(tiny, name):
 @decoders
 def test_rollback_copy_and_save_equal_a_cold_run(tiny, name, tmp_path):
     description, ids = tiny(name).description, tokens(ROWS)
+    expected = every_row(description, ids)
     with running(description) as context:
-        context.decode(batch({"tokens": ids[:50] + tokens(4, 9)}))
+        context.decode(batch({"tokens": ids[:47], "snapshots": [10]}))
+        # Of seven drafted rows, three were right.
+        context.decode(batch({"tokens": ids[47:50] + tokens(4, 9), "snapshots": "all"}))
         context.remove(0, start=50)
         context.copy(0, 1)
         context.save(tmp_path / "saved", seq=0)
         context.load(tmp_path / "saved", seq=2)
         found = context.decode(batch(*({"tokens": ids[50:], "seq": seq} for seq in range(3)))).logits
-    assert np.array_equal(found, np.tile(every_row(description, ids)[50:], (3, 1)))
+        assert np.array_equal(found, np.tile(expected[50:], (3, 1)))
+        # A snapshot outlasts the window and the steps that follow it.
+        context.remove(0, start=10)
+        assert np.array_equal(context.decode(batch({"tokens": ids[10:]})).logits, expected[10:])
+
+
+@decoders
+def test_prefix_reuse_equals_a_cold_run(tiny, name):
+    first, options = tokens(60), {"max_tokens": 5, "temperature": 0, "ignore_eos": True, "logprobs": 2}
+    with plait.load(tiny(name).folder, threads=1, context_size=1024, max_sequences=4) as model:
+        following, branching = first + model.generate(first, **options).tokens + tokens(6, 1), first[:45] + tokens(6, 2)
+        warm = [model.generate(prompt, **options) for prompt in (following, branching)]
+    assert warm[0].usage.cached_tokens >= len(first)
+    for prompt, reply in zip((following, branching), warm, strict=True):
+        with plait.load(tiny(name).folder, threads=1, context_size=1024, max_sequences=4) as model:
+            assert reply.choices == model.generate(prompt, **options).choices

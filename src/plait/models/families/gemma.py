@@ -96,12 +96,12 @@ GEMMA3 = Family(
     "gemma3",
     build_gemma3,
     (replace(_TEXT, applies=lambda config: not _embeds(config)), replace(_TEXT, model_type="gemma3")),
-    notes="the text side",
+    notes="The text side",
 )
 GEMMA_EMBEDDING = Family(
     "gemma-embedding",
     build_embedding,
     (replace(_TEXT, applies=_embeds, dense_modules=True),),
     causal=False,
-    notes="with sentence-transformers' Dense modules",
+    notes="With sentence-transformers' Dense modules",
 )

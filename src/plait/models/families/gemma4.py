@@ -102,4 +102,4 @@ def build(parts: Parts) -> Network:
     )
 
 
-GEMMA4 = Family("gemma4", build, SOURCES, notes="the text side; with per-layer embeddings or experts too")
+GEMMA4 = Family("gemma4", build, SOURCES, notes="The text side; with per-layer embeddings or experts too")
