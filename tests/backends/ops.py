@@ -65,3 +65,13 @@ def runner(backend, node, pages=1, kv_type=F16):
     graph = Graph({"out": node})
     plan = backend.storage(graph.states, pages, kv_type).plan(graph)
     return lambda x, **how: plan.run(step_of(x, **how))["out"]
+
+
+def check_padded_lookup(backend, width):
+    rng = np.random.default_rng(1)
+    table, x = rng.standard_normal((5, width), np.float32), rng.standard_normal((3, 3 * width), np.float32)
+    run = runner(backend, ops.Lookup(Tensor.of("table", table), padding=2 * width))
+    # This leaves other numbers where the zeros belong.
+    np.testing.assert_array_equal(run(x), x)
+    padded = np.pad(table, ((0, 0), (0, 2 * width)))
+    np.testing.assert_array_equal(run(x, tokens=[4, -3, 0]), [padded[4], x[2], padded[0]])

@@ -8,7 +8,7 @@ from plait.errors import UnsupportedError
 from plait.graph import ops
 from plait.quant.layouts import FLOATS, LAYOUTS, Q4_K, Q8_0, Layout
 from plait.quant.tensor import Tensor
-from tests.backends.ops import random_weights, rows_in, runner, tensor_of
+from tests.backends.ops import check_padded_lookup, random_weights, rows_in, runner, tensor_of
 
 
 def width_for(layout):
@@ -56,6 +56,11 @@ def test_lookup_matches_gguf_and_leaves_embedding_rows_unscaled(cpu, layout):
     found = runner(cpu, ops.Lookup(table, scale=2))(x, tokens=[*tokens, -4])
     np.testing.assert_array_equal(found[:41], 2 * values[tokens])
     np.testing.assert_array_equal(found[41], x[3])
+
+
+@pytest.mark.parametrize("width", [45, 64])
+def test_lookup_pads_token_rows_to_the_width_of_embedding_rows(cpu, width):
+    check_padded_lookup(cpu, width)
 
 
 @pytest.mark.parametrize("after", TARGETS, ids=str)

@@ -7,15 +7,6 @@ _ROBERTA = {**_BERT, "type_vocab_size": 1, "pad_token_id": 1}
 _MODERN = {**SIZES, "norm_eps": 0.01, "local_attention": 16, "num_hidden_layers": 4}
 _MODERN |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
-
-
-def _vision(sections, vision, **text):
-    # llama.cpp reads no epsilon for qwen2vl, so it must be too small to matter.
-    text |= rope(mrope_section=sections) | {"rms_norm_eps": 1e-6}
-    return {"text_config": text, "vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, **vision}}
-
-
-_DEEPSTACK = {"intermediate_size": 32, "deepstack_visual_indexes": [0]}
 _YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
@@ -27,10 +18,6 @@ DECODERS = {
     "qwen2": ("Qwen2ForCausalLM", rope("yarn", **_YARN)),
     "qwen2-window": ("Qwen2ForCausalLM", rope("yarn", beta_fast=8, truncate=False, **_YARN) | _QWEN_WINDOW),
     "qwen3": ("Qwen3ForCausalLM", rope("yarn", attention_factor=0.8, **_YARN) | {"head_dim": 64}),
-    "qwen2vl": ("Qwen2VLForConditionalGeneration", _vision([4, 6, 6], {"embed_dim": 32})),
-    "qwen2.5vl": ("Qwen2_5_VLForConditionalGeneration", _vision([2, 9, 5], {"intermediate_size": 32})),
-    "qwen3vl": ("Qwen3VLForConditionalGeneration", _vision([6, 5, 5], _DEEPSTACK, head_dim=32)),
-    "qwen3vl-uneven": ("Qwen3VLForConditionalGeneration", _vision([8, 5, 3], _DEEPSTACK, head_dim=32)),
 }
 EMBEDDERS = {
     "bert": ("BertModel", _BERT),
@@ -47,6 +34,5 @@ RERANKERS = {
     "modern-bert-mean-reranker": ("ModernBertForSequenceClassification", _MODERN | {"classifier_pooling": "mean"}),
 }
 
-# llama.cpp reads no window for these architectures and none of YaRN's finer settings, and gives interleaved M-RoPE's
-# leftover frequencies to the fourth axis, not to time.
-DIFFERENT_THERE = {"mistral", "qwen2-window", "qwen3vl-uneven"}
+# llama.cpp reads no window for these architectures, and none of YaRN's finer settings.
+DIFFERENT_THERE = {"mistral", "qwen2-window"}

@@ -1,6 +1,7 @@
 """Models with recurrent layers."""
 
 from tests.recipes import DECODER, rope
+from tests.recipes.grids import QWEN35 as _VISION
 
 
 def remember_long(model):
@@ -23,7 +24,6 @@ _DELTA = {
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 96}
 _QWEN35 = rope(mrope_section=[3, 3, 2], partial_rotary_factor=0.25) | _DELTA
-_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
 _MAMBA = DECODER | {
     "head_dim": 32,
     "layer_norm_epsilon": 0.01,

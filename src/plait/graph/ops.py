@@ -64,19 +64,21 @@ class Lookup(Node):
     """`scale` times the row of `table` that each row's token, time position or tag picks.
 
     By token, an embedding row is passed through as it is, unscaled; with "token_or_first" it picks row 0.
+    A table's row is followed by `padding` zeros, where an embedding row has columns of its own.
     The runtime checks that indices are in range.
     """
 
     table: Tensor
     by: Literal["token", "token_or_first", "position", "tag"] = "token"
     scale: float = 1.0
+    padding: int = 0
 
     def check(self) -> None:
-        require_shape(self.table, self.table.rows, self.width)
+        require_shape(self.table, self.table.rows, self.table.width)
 
     @cached_property
     def width(self) -> int:
-        return self.table.width
+        return self.table.width + self.padding
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -74,7 +74,8 @@ class Description:
         self._refuse_unused()
 
         self.vocab_size = self._trunk.table.rows
-        self.width = self.input_width = parts.width
+        self.width = parts.width
+        self.input_width = parts.width * (1 + network.deepstack)
         self.layers = parts.layers
         self.context_length = parts.context_length
         # The size of a context that is given none.

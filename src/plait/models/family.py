@@ -77,6 +77,7 @@ class Network:
     token_scale: float = 1.0  # of token rows, and not of embedding rows
     input_scale: float = 1.0  # of both
     input_norm: Block | None = None
+    deepstack: int = 0  # an embedding row holds this many more rows, each to be added after one of the first layers
     side: Callable[[Node], Sequence[Node]] | None = None  # from the first layer's input, a second input for each
     output_norm: Block | None = None
     hidden_before_norm: bool = False  # whether hidden states are taken before `output_norm`

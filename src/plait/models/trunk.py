@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
+from plait.graph.columns import Columns
 from plait.graph.graph import Graph
 from plait.graph.ops import Activate, Crop, Linear, Lookup, Node
 from plait.models.family import Block, Network, Parts
@@ -23,9 +24,15 @@ class Trunk:
             bias = parts.weights.optional_vector("output.bias", self.table.rows)
             self.head = lambda x: _capped(Linear(x, weight, bias) * network.logit_scale, network.logit_cap)
 
-    def _input(self) -> Node:
+    def _rows(self) -> list[Node]:
+        """The input rows, and then what deepstack adds to them, which is zero for tokens."""
+        width, more = self.table.width, self.network.deepstack
+        wide = Lookup(self.table, scale=self.network.token_scale, padding=more * width)
+        return [Columns(wide, index * width, width) for index in range(1 + more)] if more else [wide]
+
+    def _input(self, rows: Node) -> Node:
         network = self.network
-        x = Lookup(self.table, scale=network.token_scale) * network.input_scale
+        x = rows * network.input_scale
         if network.tags:
             x += Lookup(network.tags, "tag")
         if network.positions:
@@ -38,7 +45,8 @@ class Trunk:
         # Rows that give no output are dropped as soon as nothing else needs them.
         crop_at = None if hidden == "all" or pool else len(network.layers) - 1
         outputs: dict[str, Node] = {}
-        x = self._input()
+        rows, *deepstack = self._rows()
+        x = self._input(rows)
         sides = network.side(x) if network.side else ()
         for index, layer in enumerate(network.layers):
             if index in taps:
@@ -51,6 +59,8 @@ class Trunk:
                 x = layer.feed(x)
             if layer.finish:
                 x = layer.finish(x, Crop(sides[index]) if x.cropped else sides[index])
+            if index < len(deepstack):
+                x += Crop(deepstack[index]) if x.cropped else deepstack[index]
         before, x = x, network.output_norm(x) if network.output_norm else x
         if hidden != "none":
             states = before if network.hidden_before_norm else x

@@ -8,7 +8,7 @@ from plait.graph.graph import Graph
 from plait.quant.layouts import BF16, F16, F32, FLOATS, LAYOUTS, Q4_K, Q6_K
 from plait.quant.tensor import Tensor
 from tests.backends.cuda.conftest import REAL
-from tests.backends.ops import random_weights, rows_in, runner, step_of
+from tests.backends.ops import check_padded_lookup, random_weights, rows_in, runner, step_of
 from tests.tiny import nmse
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +49,11 @@ def test_lookup_is_exact_and_leaves_embedding_rows_unscaled(gpu, layout):
     x = rng.standard_normal((4, width), np.float32)
     found = runner(gpu, ops.Lookup(table, scale=2))(x, tokens=[140, 0, -4, 65])
     np.testing.assert_array_equal(found, [2 * values[140], 2 * values[0], x[3], 2 * values[65]])
+
+
+@pytest.mark.parametrize("width", [45, 64])
+def test_lookup_pads_token_rows_to_the_width_of_embedding_rows(gpu, width):
+    check_padded_lookup(gpu, width)
 
 
 @pytest.mark.parametrize("rows", [2, 70])

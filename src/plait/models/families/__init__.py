@@ -17,7 +17,7 @@ from plait.models.families.nomic_bert import NOMIC_BERT
 from plait.models.families.phi3 import PHI3
 from plait.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from plait.models.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
-from plait.models.families.qwen_vl import QWEN2_VL, QWEN3_VL
+from plait.models.families.qwen_vl import QWEN2_VL, QWEN3_VL, QWEN3_VL_MOE
 from plait.models.families.smollm3 import SMOLLM3
 
 _ALL = (
@@ -27,6 +27,7 @@ _ALL = (
     QWEN3_MOE,
     QWEN2_VL,
     QWEN3_VL,
+    QWEN3_VL_MOE,
     PHI3,
     SMOLLM3,
     GRANITE,

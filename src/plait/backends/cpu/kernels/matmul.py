@@ -43,9 +43,10 @@ def lookup(
     *,
     layout: Layout,
     width: int,
+    padding: int,
     passes: bool,
 ) -> None:
-    """Unpack the row of `table` that `indices[item * stride]` names.
+    """Unpack the row of `table` that `indices[item * stride]` names. The last `padding` columns are zeros.
 
     Index -1 - i is row i of `embeddings` if it `passes` them through, and else the table's first row.
     """
@@ -65,6 +66,8 @@ def lookup(
                 for weights in form.weights(form.unpack(k, source, group, index % panel, 1)):
                     target[0] = weights * scale
                     target += weights.lanes
+        for column, lanes in k.chunks(padding):
+            out[column + (width - padding)] = k.constant(0, f32, lanes)
 
 
 def prepared_bytes(form: Format, width: int) -> int:

@@ -19,8 +19,8 @@ def _lookup(calls: Calls, node: ops.Lookup) -> None:
     table = calls.weights.matrices[node.table]
     indices = {"position": (Register.POSITIONS, 4), "tag": (Register.TAGS, 1)}.get(node.by, (Register.TOKENS, 1))
     arguments = (table.data, table.blocks, *indices, Register.EMBEDDINGS, float(node.scale))
-    passes = node.by != "token_or_first"
-    calls.row(node, matmul.lookup, *arguments, layout=node.table.layout, width=node.width, passes=passes)
+    layout, passes = node.table.layout, node.by != "token_or_first"
+    calls.row(node, matmul.lookup, *arguments, layout=layout, width=node.width, padding=node.padding, passes=passes)
 
 
 def _prepared(calls: Calls, x: ops.Node, layout: Layout) -> Buffer:

@@ -107,6 +107,7 @@ def lookup(
     OUT: tl.constexpr,
     F: tl.constexpr,
     SCALE: tl.constexpr,
+    STORED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The grid is rows, and blocks of chunks. A negative index stands for a row of `given`, or else row 0."""
@@ -114,10 +115,11 @@ def lookup(
     row, chunk = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index = tl.load(start_of(indices, INDICES, row))
     columns = chunk[:, None] * F.chunk + tl.arange(0, F.chunk)
-    CHUNKS: tl.constexpr = (OUT.width + F.chunk - 1) // F.chunk
+    CHUNKS: tl.constexpr = (STORED + F.chunk - 1) // F.chunk
     values = SCALE * unpack(
         table, F, CHUNKS, tl.full((BLOCK,), tl.maximum(index, 0), tl.int32), chunk % CHUNKS, tl.float32
     )
+    values = tl.where(columns < STORED, values, 0.0)
     if given is not None:
         passed = read(given, GIVEN, -1 - index, columns, (columns < OUT.width) & (index < 0))
         values = tl.where(index < 0, passed, values)

@@ -18,7 +18,8 @@ def lookup(to: Launches, node: ops.Lookup) -> View:
     given = to.inputs.embeddings(node.width) if node.by == "token" else None
     arguments = (to.weights.matrices[node.table], *to.inputs.views[_INDICES[node.by]], *(given or ABSENT), *out)
     grid = (to.rows(node), -(-node.width // _LOOKUP_COLUMNS))
-    to.launch(matmul.lookup, grid, *arguments, F=form, SCALE=float(node.scale), BLOCK=_LOOKUP_COLUMNS // form.chunk)
+    settings = {"F": form, "SCALE": float(node.scale), "STORED": node.table.width}
+    to.launch(matmul.lookup, grid, *arguments, **settings, BLOCK=_LOOKUP_COLUMNS // form.chunk)
     return out
 
 
