@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plait.backends.cpu.backend import CpuBackend
 from plait.engine.scheduler import Scheduler, Task
 from plait.memory.prefix import token_keys
 from tests.engine.test_engine import SEEDED, prompts
@@ -73,6 +74,15 @@ def test_requests_that_are_paused_and_evicted_equal_those_run_alone(load, name):
     expected = [alone.generate(prompt, **LONG).choices for prompt in prompts(6)]
     assert [reply.choices for reply in crowded.generate_many(prompts(6), **LONG)] == expected
     assert crowded.engine.counters.pauses
+
+
+def test_more_texts_than_slots_are_embedded(load, monkeypatch):
+    texts = [[token, token + 1] for token in range(3, 60)]
+    expected = load("qwen3next").embed(texts)
+    monkeypatch.setattr(CpuBackend, "free_bytes", lambda _: 1 << 20)
+    short = load("qwen3next", quiet=True)
+    assert short.context().slots < len(texts)
+    assert np.array_equal(short.embed(texts), expected)
 
 
 class Bench:

@@ -76,6 +76,17 @@ def test_any_number_of_a_spans_rows_can_be_dropped(kind):
         assert len(context._ledger.history(0).trail.snapshots) == 1, "those of the earlier decode are gone"
 
 
+@pytest.mark.parametrize("kind", ["windowed", "all windowed"])
+def test_a_window_is_whole_wherever_it_falls_in_its_pages(kind):
+    context, _ = made(kind)
+    for row in range(70, 70 + PAGE):
+        context.remove(0)
+        context.decode(batch({"tokens": tokens(250), "snapshots": [row]}))
+        assert context.cut_point(0, row) == row
+        context.remove(0, start=row)
+        assert_holds(context, 0, tokens(row))
+
+
 @pytest.mark.parametrize("kind", FADING)
 def test_a_cut_where_the_state_is_gone_names_the_nearest_row_and_changes_nothing(kind):
     context, _ = made(kind)
@@ -142,7 +153,7 @@ def test_slots_count_against_free_memory():
     told, states = [], (Recurrent(0, "sum", 2**18), Paged(1, 1, 2, 2))
     context, _ = toy({"states": states}, free=20 << 20, notify=told.append)
     assert told == ["the context is capped at 10 slots instead of 784, as 20 MiB of memory is free"]
-    assert context.snapshots == 4
+    assert (context.slots, context.snapshots) == (10, 4)
     with pytest.raises(NoRoomError, match="no room for a context"):
         toy({"states": states}, free=3 << 20)
 

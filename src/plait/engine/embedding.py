@@ -95,7 +95,8 @@ class Embedder:
 
     def _packs(self, items: Sequence[Item]) -> Iterator[list[int]]:
         context = self._context
-        return packs([len(item.tokens) for item in items], min(context.micro_batch, context.size), context.sequences)
+        rows, most = min(context.micro_batch, context.size), min(context.sequences, context.slots)
+        return packs([len(item.tokens) for item in items], rows, most)
 
     def _decode(self, items: Sequence[Item], outputs: Outputs, hidden: Literal["none", "outputs", "all"]) -> Floats:
         """Hidden states, or logits if none are asked for."""

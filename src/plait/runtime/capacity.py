@@ -41,6 +41,7 @@ def row_bytes(state: State, kv_type: Layout) -> int:
 class Capacity(NamedTuple):
     size: int
     pages: int
+    slots: int
     allowance: Allowance | None  # None if no state is lost as a sequence grows
 
 
@@ -81,7 +82,7 @@ class Budget:
             notify(f"the context is capped at {' and '.join(caps)}, as {free}")
         size = min(size, affordable)
         pages = min(pages_for(size) + spare, available)
-        return Capacity(size, pages, self._allowance(pages, held) if fades else None)
+        return Capacity(size, pages, held, self._allowance(pages, held) if fades else None)
 
     def _allowance(self, pages: int, slots: int) -> Allowance:
         # A lone sequence can always be decoded: it holds its end and its snapshots twice, as they were and will be.

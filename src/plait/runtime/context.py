@@ -68,7 +68,8 @@ class Context:
         size = whole("size", size, 1, MAX_SIZE)
         slots = 3 * self.sequences + 2 * MAX_SNAPSHOTS if slots is None else whole("slots", slots, MIN_SLOTS, MAX_SLOTS)
         budget = Budget(states, self.kv_type, description.causal, self.micro_batch)
-        self.size, pages, allowance = budget.divide(size, self.sequences, slots, backend.free_bytes(), notify)
+        capacity = budget.divide(size, self.sequences, slots, backend.free_bytes(), notify)
+        self.size, pages, self.slots, allowance = capacity
         # The most lasting snapshots that a sequence keeps: none for a model that needs none.
         self.snapshots = allowance.snapshots if allowance else 0
         self.description = description.for_size(self.size)
