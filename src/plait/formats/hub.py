@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.errors import FileError, PlaitError, UnsupportedError
 from plait.formats.files import atomic_path, read_object
@@ -80,3 +80,35 @@ def fetch(repo: str, tag: str | None, *, weights: bool, screen: Screen | None) -
             if not (home / _LISTING).exists():
                 return _target(snapshot, select(repo, files, tag, weights=weights))
         raise FileError(f"{repo} is not a file or folder, and could not be downloaded: {_reason(error)}") from error
+
+
+class Repository(NamedTuple):
+    """The repository that a cached file came from."""
+
+    name: str
+    snapshot: Path
+    files: list[str]
+
+    def fetch(self, file: str) -> Path:
+        """Another file of the same revision."""
+        if (self.snapshot / file).is_file():
+            return self.snapshot / file
+        import huggingface_hub
+
+        try:
+            cache = self.snapshot.parents[2]
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.snapshot.name, cache_dir=cache))
+        except Exception as error:  # As in `fetch`.
+            raise FileError(f"{file} of {self.name} could not be downloaded: {_reason(error)}") from error
+
+
+def repository_of(path: Path) -> Repository | None:
+    """None unless `fetch` brought the file."""
+    for snapshot in path.parents:
+        home = snapshot.parent.parent
+        if snapshot.parent.name == "snapshots" and (home / _LISTING).is_file():
+            listing = Settings(read_object(home / _LISTING))
+            if listing.text("snapshot") == snapshot.name:
+                name = home.name.removeprefix("models--").replace("--", "/")
+                return Repository(name, snapshot, listing.items("files", str))
+    return None

@@ -10,7 +10,7 @@ from plait.formats.safetensors import INDEX, WEIGHTS
 _PREFERRED = ("Q4_K_M", "Q8_0")
 _SETTINGS = re.compile(
     r"(config|generation_config|modules|sentence_bert_config|config_sentence_transformers|\d+_\w+/config"
-    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template|vocab)\.json"
+    r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template|vocab|(pre)?processor_config)\.json"
     r"|(chat_template|additional_chat_templates/\w+)\.jinja|vocab\.txt|merges\.txt|tokenizer\.model"
 )
 

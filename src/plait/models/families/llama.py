@@ -15,6 +15,7 @@ from plait.models.hf.source import Draft, Source
 from plait.models.rows import reorder
 
 DEFAULTS = MappingProxyType({"rope_theta": 10_000, "max_position_embeddings": 2048})
+_IDEFICS3_TEXT = (r"model\.(text_model\.)?", r"(vision_model|connector)\..*")
 _MIXTRAL_NAMES = MappingProxyType(
     {
         **DECODER_NAMES,
@@ -61,6 +62,7 @@ LLAMA = Family(
         _LLAMA,
         _MISTRAL,
         Source("mixtral", _MIXTRAL_NAMES, translate_mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+        *(Source(name, DECODER_NAMES, translate, DEFAULTS, *_IDEFICS3_TEXT) for name in ("idefics3", "smolvlm")),
         inside_llava(_LLAMA),
         inside_llava(_MISTRAL),
     ),

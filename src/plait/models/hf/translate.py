@@ -33,7 +33,7 @@ def _target(source: Source, pattern: str) -> str | None:
     return source.names.get(pattern)
 
 
-def _rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> None:
+def rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> None:
     config, stacks = draft.config, defaultdict[str, dict[int, Tensor]](dict)
     # Layers that predict further tokens, for drafting, are numbered after the others.
     drafting = config.integer("num_nextn_predict_layers", 0, low=0)
@@ -96,7 +96,7 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     """The result has no tokenizer keys."""
     family, source = recognise(checkpoint.metadata)
     draft = Draft(_config(source, checkpoint.metadata), {})
-    _rename(source, checkpoint.tensors, draft)
+    rename(source, checkpoint.tensors, draft)
     source.translate(draft)
     pooling, embedding = embedding_keys(checkpoint.path, draft if source.dense_modules else None)
     if pooling:

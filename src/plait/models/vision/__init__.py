@@ -1,0 +1,1 @@
+"""Vision encoders: how a picture becomes rows of a prompt."""

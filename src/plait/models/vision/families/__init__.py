@@ -1,0 +1,8 @@
+"""The registry. A family that is listed here loads, converts and is covered by the vision conformance tests."""
+
+from types import MappingProxyType
+
+from plait.models.vision.families.idefics3 import IDEFICS3
+
+_ALL = (IDEFICS3,)
+VISION_FAMILIES = MappingProxyType({family.projector: family for family in _ALL})
