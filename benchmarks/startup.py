@@ -36,7 +36,7 @@ if sys.platform == "win32":
 else:
     import resource
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(peak, (512 + 64) * sum(2 * s.heads * (s.key_width + s.value_width) for s in model.description.states))
+print(peak, (512 + 64) * sum(2 * s.heads * sum(s.stored_widths) for s in model.description.states))
 """
 
 

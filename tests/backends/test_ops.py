@@ -72,9 +72,9 @@ def test_columns(cpu):
 
 def attention_graph(state, group, *extras):
     """The input's columns are the queries, then the keys, then the values."""
-    widths = [state.heads * width for width in (group * state.key_width, state.key_width, state.value_width)]
+    widths = [state.heads * width for width in (group * state.key_width, *state.stored_widths)]
     x, picks = rows_in(sum(widths)), np.split(np.eye(sum(widths)), np.cumsum(widths)[:2])
-    queries, keys, values = (ops.Linear(x, Tensor.of("pick", pick)) for pick in picks)
+    queries, keys, values = (ops.Linear(x, Tensor.of("pick", pick)) if len(pick) else None for pick in picks)
     return Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), 0.3, *extras)}), widths
 
 
@@ -85,7 +85,13 @@ def stored(x, kv_type):
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(
     ("state", "group", "kv_type"),
-    [(Paged(0, 2, 20, 41), 5, F16), (Paged(0, 2, 20, 41, window=70), 5, F16), (Paged(0, 2, 64, 32), 1, Q8_0)],
+    [
+        (Paged(0, 1, 30, 23, latent=True), 4, F16),
+        (Paged(0, 1, 96, 64, latent=True), 2, Q8_0),
+        (Paged(0, 2, 20, 41), 5, F16),
+        (Paged(0, 2, 20, 41, window=70), 5, F16),
+        (Paged(0, 2, 64, 32), 1, Q8_0),
+    ],
 )
 def test_attention_over_scattered_pages(cpu, state, group, kv_type, causal):
     rng, rows = np.random.default_rng(0), 560
@@ -99,10 +105,13 @@ def test_attention_over_scattered_pages(cpu, state, group, kv_type, causal):
     found = plan.run(step_of(x, [(0, rows, pages, causal)]))["out"]
 
     queries, *kept = np.split(x, np.cumsum(widths)[:2], axis=1)
-    kept = [stored(part, kv_type) for part in kept]
+    kept = [stored(part, kv_type) for part in kept if part.size]
     np.testing.assert_array_equal(storage.read(state, pages)[:rows], np.concatenate(kept, axis=1))
     kind = gguf.GGMLQuantizationType(kv_type.ggml_type)
-    keys, values = (gguf.quants.dequantize(part, kind).reshape(rows, state.heads, -1).repeat(group, 1) for part in kept)
+    keys, *values = (
+        gguf.quants.dequantize(part, kind).reshape(rows, state.heads, -1).repeat(group, 1) for part in kept
+    )
+    values = keys[..., : state.value_width] if state.latent else values[0]
     scores = 0.3 * queries.reshape(keys.shape).astype(np.float64).swapaxes(0, 1) @ keys.transpose(1, 2, 0)
     scores, sunk = (cap * np.tanh(scores / cap), np.exp(sinks)[:, None, None]) if cap else (scores, 0)
     behind = np.arange(rows)[:, None] - np.arange(rows)

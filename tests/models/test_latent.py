@@ -44,7 +44,7 @@ def test_variants_match_transformers(tmp_path, variant):
 
 def test_only_the_latent_is_remembered(tiny):
     states = tiny("deepseek-v3").description.states
-    assert [(state.heads, state.key_width, state.value_width) for state in states] == [(1, 96 + 32, 96)] * LAYERS
+    assert [(state.heads, *state.stored_widths) for state in states] == [(1, 96 + 32, 0)] * LAYERS
 
 
 def older_file(model, path, layout):

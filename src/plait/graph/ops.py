@@ -188,12 +188,14 @@ class Remember(Node):
     """Round each row's keys and values into `state`'s pages. Only `Attend` takes this as an input."""
 
     keys: Node
-    values: Node
+    values: Node | None
     state: Paged
 
     def check(self) -> None:
-        found, state = (self.keys.width, self.values.width), self.state
-        wanted = (state.heads * state.key_width, state.heads * state.value_width)
+        found, state = (self.keys.width, self.values.width if self.values else 0), self.state
+        wanted = tuple(state.heads * width for width in state.stored_widths)
+        fits = state.heads == 1 and state.value_width <= state.key_width
+        require(fits or not state.latent, "a latent must be one head, with its values among its keys")
         require(found == wanted, f"keys and values are {found} wide, not {wanted}")
         require(not self.cropped, "cropped rows cannot be remembered")
 

@@ -11,6 +11,7 @@ class Paged:
     """Keys and values for each row of a sequence.
 
     Those with a window share a pool of their own, whose pages are freed as they leave the model's widest window.
+    A `latent` state has one head and stores no values: they are the first `value_width` columns of its keys.
     """
 
     layer: int
@@ -18,6 +19,12 @@ class Paged:
     key_width: int
     value_width: int
     window: int | None = None
+    latent: bool = False
+
+    @property
+    def stored_widths(self) -> tuple[int, int]:
+        """The numbers kept for a head's keys and for its values."""
+        return self.key_width, 0 if self.latent else self.value_width
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def row_bytes(state: State, kv_type: Layout) -> int:
     """One row's keys and values, or one slot."""
     if isinstance(state, Recurrent):
         return 4 * state.size
-    return state.heads * (kv_type.row_bytes(state.key_width) + kv_type.row_bytes(state.value_width))
+    return state.heads * sum(map(kv_type.row_bytes, state.stored_widths))
 
 
 class Capacity(NamedTuple):

@@ -53,14 +53,15 @@ def test_partial_rotation_at_far_positions(gpu, cpu, adjacent):
         (Paged(0, 1, 96, 32, window=20), 7, Q8_0),
         (Paged(0, 1, 256, 256), 1, Q8_0),
         (Paged(0, 1, 128, 128, window=70), 4, F16),
-        *[(Paged(0, 1, 576, 512), 16, kv_type) for kv_type in (F16, Q8_0) if REAL],
+        (Paged(0, 1, 48, 32, latent=True), 2, F16),
+        *[(Paged(0, 1, 576, 512, latent=True), 16, kv_type) for kv_type in (F16, Q8_0) if REAL],
     ],
     ids=str,
 )
 def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_type):
     x = rows_in(32)
-    widths = (group * state.heads * state.key_width, state.heads * state.key_width, state.heads * state.value_width)
-    queries, keys, values = (picked(x, width, seed) for seed, width in enumerate(widths))
+    widths = [state.heads * width for width in (group * state.key_width, *state.stored_widths)]
+    queries, keys, values = (picked(x, width, seed) if width else None for seed, width in enumerate(widths))
     extras = (2.0, Tensor.of("sinks", 2 * normal(group * state.heads)), group == 7) if state.window else ()
     graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5, *extras)})
     long, short = [6, 1, 4, 3], [5, 0]

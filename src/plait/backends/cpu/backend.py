@@ -10,8 +10,8 @@ from plait.backends.base import Progress
 from plait.backends.cpu import system
 from plait.backends.cpu.isa import choose
 from plait.backends.cpu.jit import Jit
-from plait.backends.cpu.kernels.attention import SEGMENT
 from plait.backends.cpu.kernels.matmul import BAND
+from plait.backends.cpu.kernels.segments import SEGMENT
 from plait.backends.cpu.lower import lower
 from plait.backends.cpu.lower.calls import Calls
 from plait.backends.cpu.pages import Pages, Slots

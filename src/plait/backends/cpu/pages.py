@@ -1,4 +1,4 @@
-"""The arrays that hold one state: keys and values in the layout that kernels/attention.py describes, or slots."""
+"""The arrays that hold one state: keys and values in the layout that kernels/segments.py describes, or slots."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ class Pages:
         if kv_type not in (F16, Q8_0) or any(width % kv_type.block for width in widths):
             raise UnsupportedError(f"cannot keep keys {widths[0]} wide and values {widths[1]} wide as {kv_type}")
         self.capacity, self.kv_type = capacity, kv_type
-        shapes = [(state.heads, capacity, PAGE * kv_type.row_bytes(width)) for width in widths]
+        shapes = [(state.heads, capacity, PAGE * kv_type.row_bytes(width)) for width in state.stored_widths]
         self.keys, self.values = (system.reserve(a * b * c, dense=False).reshape(a, b, c) for a, b, c in shapes)
 
     def copy(self, source: int, target: int) -> None:

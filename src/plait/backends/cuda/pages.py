@@ -17,7 +17,7 @@ class Pages:
         widths = (state.key_width, state.value_width)
         if kv_type not in (F16, Q8_0) or any(width % kv_type.block for width in widths):
             raise UnsupportedError(f"cannot keep keys {widths[0]} wide and values {widths[1]} wide as {kv_type}")
-        self.width = state.heads * sum(widths)
+        self.width = state.heads * sum(state.stored_widths)
         dtype = torch.float16 if kv_type == F16 else torch.int8
         self.codes = torch.empty((capacity, PAGE * self.width), dtype=dtype, device=place)
         self.scales: torch.Tensor | None = None

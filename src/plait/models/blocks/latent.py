@@ -88,15 +88,14 @@ def latent_attention(parts: Parts, layer: int, rope: Rope, gain: float = 1.0) ->
     norm = _latent_norm(parts, f"{name}_kv_a_norm", latent)
     key_matrices, value_matrices = _head_matrices(parts, name, widths)
     output = projection(parts.weights, f"{name}_output", heads * value, parts.width)
-    rotate, memory = replace(rope, head_width=rotated), Paged(layer, 1, latent + rotated, latent)
+    rotate, memory = replace(rope, head_width=rotated), Paged(layer, 1, latent + rotated, latent, latent=True)
 
     def attend(x: Node) -> Node:
         queries, compressed = query(x), compress(x)
-        values = norm(Columns(compressed, 0, latent))
-        keys = Join(values, rotate(Columns(compressed, latent, rotated)))
+        keys = Join(norm(Columns(compressed, 0, latent)), rotate(Columns(compressed, latent, rotated)))
         absorbed = ExpertLinear(Columns(queries, 0, plain, heads), key_matrices, None)
         queries = Join(absorbed, rotate(Columns(queries, plain, rotated, heads)), heads)
-        mixed = Attend(queries, Remember(keys, values, memory), gain * (plain + rotated) ** -0.5)
+        mixed = Attend(queries, Remember(keys, None, memory), gain * (plain + rotated) ** -0.5)
         return output(ExpertLinear(mixed, value_matrices, None))
 
     return attend

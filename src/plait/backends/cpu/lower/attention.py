@@ -3,6 +3,7 @@
 import numpy as np
 
 from plait.backends.cpu.kernels import attention
+from plait.backends.cpu.kernels.segments import Heads
 from plait.backends.cpu.lower.calls import Calls, Rules
 from plait.backends.cpu.program import Argument, Buffer, Call, Register
 from plait.graph import ops
@@ -11,9 +12,9 @@ from plait.graph.state import Paged
 _NO_WINDOW = 1 << 31
 
 
-def _memory(calls: Calls, state: Paged, group: int) -> tuple[attention.Heads, tuple[Argument, ...]]:
+def _memory(calls: Calls, state: Paged, group: int) -> tuple[Heads, tuple[Argument, ...]]:
     pages = calls.pages[state]
-    heads = attention.Heads(state.heads, group, state.key_width, state.value_width, pages.kv_type)
+    heads = Heads(state.heads, group, state.key_width, state.value_width, pages.kv_type, state.latent)
     return heads, (pages.keys, pages.values, pages.capacity, Register.INDICES)
 
 
@@ -23,8 +24,8 @@ def _table(state: Paged) -> Register:
 
 def _remember(calls: Calls, node: ops.Remember) -> None:
     heads, memory = _memory(calls, node.state, 1)
-    new, scratch = (calls.buffers[node.keys], calls.buffers[node.values]), Buffer(None, heads.scratch_bytes(1))
-    arguments = (*new, *memory, Register.RUNS, _table(node.state), scratch)
+    new = (calls.buffers[node.keys], calls.buffers[node.values or node.keys])
+    arguments = (*new, *memory, Register.RUNS, _table(node.state), Buffer(None, heads.scratch_bytes(1)))
     kernel = calls.jit.kernel(attention.remember, heads=heads)
     calls.shared[node] = calls.add(Call(kernel, arguments, None, Register.ROWS))
 

@@ -71,14 +71,16 @@ def remember(
     take_turn()
     key, value = tl.arange(0, covering(H.key_width)), tl.arange(0, covering(H.value_width))
     new_key = rotated(keys, KEYS, turns, TURNS, ADJACENT, row, head * H.key_width, key, key < H.key_width)
-    new_value = rotated(values, VALUES, None, None, False, row, head * H.value_width, value, value < H.value_width)
+    if values is not None:
+        new_value = rotated(values, VALUES, None, None, False, row, head * H.value_width, value, value < H.value_width)
     if queries is not None:
         member = tl.arange(0, covering(H.group))[:, None]
         starts, mask = (head * H.group + member) * H.key_width, (member < H.group) & (key[None, :] < H.key_width)
         turned = rotated(queries, QUERIES, turns, TURNS, ADJACENT, row, starts, key[None, :], mask)
         write(out, OUT, row, starts + key[None, :], mask, turned)
     _store(codes, scales, slot * H.slot + head * H.key_width, slot >= 0, new_key, H.key_width)
-    _store(codes, scales, slot * H.slot + H.values + head * H.value_width, slot >= 0, new_value, H.value_width)
+    if values is not None:
+        _store(codes, scales, slot * H.slot + H.values + head * H.value_width, slot >= 0, new_value, H.value_width)
 
 
 @triton.constexpr_function

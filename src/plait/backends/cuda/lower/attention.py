@@ -14,7 +14,7 @@ _LONGEST_WINDOW = 1 << 30
 
 
 def _heads(to: Launches, state: Paged, group: int) -> attention.Heads:
-    values = state.heads * state.key_width
+    values = 0 if state.latent else state.heads * state.key_width
     return attention.Heads(state.heads, group, state.key_width, state.value_width, values, to.pages[state].width)
 
 
@@ -32,7 +32,8 @@ def remember(to: Launches, node: ops.Remember) -> View:
         queries, out = to.view(other.x), to.result(other)
         to.views[other] = out
     keys, turns = (to.view(turn.x), to.view(turn.angles)) if turn else (to.view(node.keys), None)
-    sources = (*(queries or ABSENT), *keys, *to.view(node.values), *(turns or ABSENT), *to.inputs.view("slots", state))
+    values = to.view(node.values) if node.values else ABSENT
+    sources = (*(queries or ABSENT), *keys, *values, *(turns or ABSENT), *to.inputs.view("slots", state))
     settings = {"H": _heads(to, state, reader.heads // state.heads), "ADJACENT": bool(turn and turn.adjacent)}
     grid = (to.rows(node), state.heads)
     to.launch(attention.remember, grid, *sources, pages.codes, pages.scales, *(out or ABSENT), **settings)
