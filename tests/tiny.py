@@ -22,9 +22,9 @@ CHATML = (
 )
 
 _MODULES = [import_module(f"tests.recipes.{module.name}") for module in iter_modules(recipes.__path__)]
-DECODERS, EMBEDDERS, RERANKERS, SEEDS = (
+DECODERS, EMBEDDERS, RERANKERS, SEEDS, VISION = (
     {name: recipe for module in _MODULES for name, recipe in getattr(module, kind, {}).items()}
-    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS", "SEEDS")
+    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS", "SEEDS", "VISION")
 )
 DIFFERENT_THERE, HIDDEN_BEFORE_NORM = (
     {name for module in _MODULES for name in getattr(module, kind, ())}
@@ -62,7 +62,7 @@ def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB",
     import transformers
 
     transformers.logging.disable_progress_bar()
-    class_name, settings, *adjustments = RECIPES[name]
+    class_name, settings, *adjustments = VISION[name].model if name in VISION else RECIPES[name]
     kind = getattr(transformers, class_name)
     model = kind(kind.config_class(**copy.deepcopy(settings | config), attn_implementation="eager")).eval()
     model.requires_grad_(False)
@@ -82,6 +82,9 @@ def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB",
     for weight in weights.values():
         weight.copy_(weight.to(getattr(torch, dtype)))
     backend, options = _word_piece_tokenizer() if "bert" in name else _byte_level_tokenizer()
+    if name in VISION:
+        backend.add_special_tokens(list(VISION[name].markers))
+        options |= VISION[name].tokenizer or {}
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
     return model
 
@@ -92,6 +95,11 @@ class Tiny:
     def __init__(self, name, folder, **options):
         self.folder = folder
         self.model = save_tiny(name, folder, **options)
+        if name in VISION:
+            from transformers import PreTrainedTokenizerFast
+
+            self.processor = VISION[name].processor(PreTrainedTokenizerFast.from_pretrained(folder))
+            self.processor.image_processor.save_pretrained(folder)
 
     @cached_property
     def description(self):

@@ -6,7 +6,11 @@
 - SEEDS: name -> the seed of its weights, where 0 leaves two experts so nearly tied for some row that rounding keys
   to F16 changes the router's choice.
 - HIDDEN_BEFORE_NORM: those whose hidden states are taken before the last norm.
+- VISION: name -> a `Seeing`, for the vision conformance tests. The name may also be among the DECODERS.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 VOCAB = 320
 WIDTH = 128
@@ -25,3 +29,19 @@ DECODER = {**SIZES, "num_key_value_heads": 2, "rms_norm_eps": 0.01, "bos_token_i
 
 def rope(kind="default", **more):
     return {**DECODER, "rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **more}}
+
+
+# The id of the first of a vision recipe's markers.
+FIRST_MARKER = 264
+
+
+class Seeing(NamedTuple):
+    model: tuple  # as for a decoder
+    markers: tuple[str, ...]  # control tokens, numbered from FIRST_MARKER
+    processor: Callable  # makes transformers' processor, given the tokenizer
+    # The family's rules, said again here so that a change shows.
+    bidirectional: bool = False
+    multi_axis: bool = False
+    tokenizer: dict | None = None  # further options, such as extra_special_tokens or chat_template
+    sizes: tuple = ((97, 45), (60, 133))  # the pictures' widths and heights
+    peer_size: tuple | None = None  # a size that llama.cpp leaves as it is too, so that its rows can be compared

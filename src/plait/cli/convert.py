@@ -1,4 +1,4 @@
-"""`plait convert`: a model as one GGUF file."""
+"""`plait convert`: a model as one GGUF file, and its vision encoder as another."""
 
 import os
 from argparse import Namespace
@@ -35,6 +35,9 @@ def execute(args: Namespace) -> None:
             advance((done >> 20) - written)
             written = done >> 20
 
-        convert(args.model, target, args.type, overwrite=args.force, progress=progress)
+        files, left_out = convert(args.model, target, args.type, overwrite=args.force, progress=progress)
+    if left_out:
+        note(f"Only the text model was written: {left_out}")
     if not args.quiet:
-        note(f"Wrote {target} ({os.path.getsize(target) / 1e6:,.1f} MB).")
+        for file in files:
+            note(f"Wrote {file} ({os.path.getsize(file) / 1e6:,.1f} MB).")
