@@ -29,6 +29,23 @@ NAMES = MappingProxyType(
         "post_layernorm": "v.post_ln",
         # Idefics3's projector.
         "modality_projection.proj": "mm.model.fc",
+        # Gemma 3's, and LLaVA's.
+        "mm_soft_emb_norm": "mm.soft_emb_norm",
+        "mm_input_projection_weight": "mm.input_projection.weight",
+        "linear_1": "mm.0",
+        "linear_2": "mm.2",
+    }
+)
+# What transformers assumes of a SigLIP tower.
+SIGLIP = MappingProxyType(
+    {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "image_size": 224,
+        "patch_size": 16,
+        "hidden_act": "gelu_pytorch_tanh",
     }
 )
 
@@ -49,6 +66,15 @@ def _channels(preprocessor: Settings, key: str) -> list[float]:
     values = preprocessor.get(key)
     values = values if isinstance(values, list) else [values] * 3
     return [Settings({key: value}, preprocessor.label).number(key, low=-1e6) for value in values]
+
+
+def expect_square(preprocessor: Settings, key: str, side: int) -> None:
+    """Refuse a size that is not the encoder's. Older files give one number, and 224 goes without saying."""
+    if isinstance(preprocessor.get(key, 224), dict):
+        for edge in ("height", "width"):
+            preprocessor.section(key).choice(edge, {side: True})
+    else:
+        preprocessor.choice(key, {side: True}, 224)
 
 
 def translate_vit(draft: Draft) -> None:
