@@ -9,11 +9,20 @@ import pytest
 import torch
 
 from plait.backends.cpu.backend import CpuBackend
+from tests.backends.cuda.ptx import run_on_pairs
 
 REAL = torch.cuda.is_available()
 if not REAL:
     # Triton reads this as it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def _inline_ptx(text, constraints, arguments, dtype, is_pure, pack):
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    found = run_on_pairs(text, [argument.handle.data for argument in arguments])
+    return tl.tensor(TensorHandle(found, dtype), tl.block_type(dtype, list(found.shape)))
 
 
 @pytest.fixture(scope="package")
@@ -42,6 +51,9 @@ def device():
         # Masked lanes overflow and divide by zero, as they do on a GPU.
         quiet = np.errstate(all="ignore")(interpreter.GridExecutor.__call__)
         patch.setattr(interpreter.GridExecutor, "__call__", quiet)
+        # It has no inline PTX either, so the tests run that themselves.
+        patch.setattr("plait.backends.cuda.kernels.unpack.compiled", lambda: True)
+        patch.setattr(triton.language, "inline_asm_elementwise", _inline_ptx)
         yield pretend
     language.restore()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +73,10 @@ class Program:
         """Compile the kernels that Triton has not cached, side by side."""
 
         def start() -> list[Any]:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads, triton.AsyncCompileMode(threads):
+            # Each thread asks its own current device what to compile for.
+            enter = partial(torch.cuda.set_device, self._place) if self._place.type == "cuda" else None
+            threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), initializer=enter)
+            with threads, triton.AsyncCompileMode(threads):
                 return [
                     call.function.warmup(*_bound(call, lambda buffer: buffer.dtype), grid=call.grid, **call.settings)
                     for call in self.calls
