@@ -16,7 +16,7 @@ pytestmark = pytest.mark.peer
 @pytest.mark.parametrize(("kind", "bound"), [("F32", TOLERANCE), ("F16", TOLERANCE), ("Q8_0", 5e-3)])
 @pytest.mark.parametrize("name", VISION)
 def test_llama_cpp_reads_a_picture_with_our_files(tiny, tmp_path, name, kind, bound):
-    from benchmarks.peer_images import SeeingPeer
+    from benchmarks.peer import SeeingPeer
 
     files, recipe = convert(tiny(name).folder, tmp_path / "model.gguf", kind).files, VISION[name]
     seer, image = Seer(tiny(name).folder), picture(*(recipe.peer_size or recipe.sizes[0]))
