@@ -2,6 +2,7 @@
 
 from tests.recipes import DECODER, rope
 from tests.recipes.grids import QWEN35 as _VISION
+from tests.recipes.grids import seeing
 
 
 def remember_long(model):
@@ -55,3 +56,4 @@ DECODERS = {
         "nemotron-h-moe": ("NemotronHForCausalLM", _MAMBA | _NEMOTRON_EXPERTS | {"hybrid_override_pattern": "*ME"}),
     }.items()
 }
+VISION = {name: seeing(DECODERS[name], "Qwen3VL", 16) for name in ("qwen35", "qwen35moe")}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from plait.convert import quantizer
-from plait.models.vision import vit
+from plait.models.vision import stage
 from plait.models.vision.families import VISION_FAMILIES
 from plait.quant.layouts import Q8_0
 from tests.models.running import TOLERANCE
@@ -70,10 +70,11 @@ def test_the_converted_pair_gives_the_same_results(tiny, seen, name):
 
 
 @recipes
-def test_bits_do_not_depend_on_threads_or_on_going_a_layer_at_a_time(seen, monkeypatch, name):
+@pytest.mark.parametrize("work", [10**7, 3 * 10**8])
+def test_bits_do_not_depend_on_threads_or_on_the_work_in_a_step(seen, monkeypatch, name, work):
     seer, image = seen(name)[0], pictures(name)[0]
     expected = np.concatenate(seer.rows(image))
-    monkeypatch.setattr(vit, "SMALL_TILE", 0)
+    monkeypatch.setattr(stage, "STEP_WORK", work)
     assert np.array_equal(np.concatenate(seer.rows(image, threads=3)), expected)
 
 

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.graph.graph import Graph
-from plait.graph.ops import Lookup
+from plait.graph.ops import Attend, Lookup
 from plait.graph.step import Ints
 from plait.models.family import Block
 from plait.quant.tensor import Tensor
 
 Floats = NDArray[np.float32]
 
-# A tile with more patches than this is run a layer at a time, and its scratch memory is not kept.
-SMALL_TILE = 2048
+# The arithmetic operations in one step, during which other requests wait. One of SmolVLM-256M's tiles just fits.
+STEP_WORK = 250 * 10**9
 
 
 class Stage:
@@ -25,6 +25,12 @@ class Stage:
         # Embedding rows pass through a lookup, whose table is then never read.
         result = block(Lookup(Tensor.of("rows", np.zeros((1, inputs)))))
         self.inputs, self.width, self.graph = inputs, result.width, Graph({"rows": result})
+        self.attention = [node for node in self.graph.nodes if isinstance(node, Attend)]
+
+    def rows_in_a_step(self, span: int) -> int:
+        """How many rows fit in `STEP_WORK`, if each attends to `span` of them."""
+        products = sum(matrix.rows * matrix.width for matrix in self.graph.matrices)
+        return max(STEP_WORK // (2 * products + 4 * span * sum(node.width for node in self.attention)), 1)
 
 
 class Run(Protocol):

@@ -20,7 +20,7 @@ from plait.models.blocks.rope import base_frequencies
 from plait.models.family import MAX_HEAD_WIDTH, MAX_LAYERS, Block
 from plait.models.rows import cut, unpacked
 from plait.models.vision.family import Parts
-from plait.models.vision.stage import SMALL_TILE, Floats, Run, Stage
+from plait.models.vision.stage import Floats, Run, Stage
 from plait.quant.layouts import F32
 from plait.quant.tensor import Tensor
 
@@ -90,7 +90,7 @@ class Vit:
         require(self.width % self._heads == 0 and self._head <= MAX_HEAD_WIDTH, "the encoder's heads do not fit")
         gelu, silu = settings.flag("use_gelu", False), settings.flag("use_silu", False)
         named = "gelu_pytorch_tanh" if gelu else "silu" if silu else "quick_gelu"
-        self._activate, self._rms, self._windowed = activation(settings, ACTIVATION, named), rms, windowed
+        self.activate, self._rms, self._windowed = activation(settings, ACTIVATION, named), rms, windowed
         self._angles = None
         if rope:
             half = tuple(base_frequencies(rope, self._head // 2).tolist())
@@ -147,9 +147,9 @@ class Vit:
         up = projection(weights, first, self.width, None)
         down = projection(weights, second, up.weight.rows, self.width)
         if f"{name}_gate.weight" not in weights:
-            return lambda x: down(self._activate(up(x)))
+            return lambda x: down(self.activate(up(x)))
         gate = projection(weights, f"{name}_gate", self.width, up.weight.rows)
-        return lambda x: down(self._activate(gate(x)) * up(x))
+        return lambda x: down(self.activate(gate(x)) * up(x))
 
     def embed(self, tile: Image, run: Run) -> Floats:
         """A row for each patch of the normalised tile, in reading order. Positions are the family's to add."""
@@ -168,10 +168,10 @@ class Vit:
 
         The last layer's output has had the last norm.
         """
+        together = max(self._stage((0,)).rows_in_a_step(len(rows)) // len(rows), 1) if self.depth else 1
 
         def group(layer: int) -> tuple[int, ...]:
-            alone = layer if len(rows) > SMALL_TILE else 0
-            return alone, self._windowed(layer), sum(tap < layer for tap in taps)
+            return layer // together, self._windowed(layer), sum(tap < layer for tap in taps)
 
         tapped = []
         for _, members in groupby(range(self.depth), group):
