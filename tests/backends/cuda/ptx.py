@@ -1,4 +1,4 @@
-"""The few PTX instructions that unpack weights, as NVIDIA's manual defines them, so that no GPU is needed to run them."""
+"""The few PTX instructions that unpack weights, in NumPy, so that no GPU is needed to run them."""
 
 import re
 
@@ -43,7 +43,7 @@ INSTRUCTIONS = {
 
 
 def run_on_pairs(text, arrays):
-    """float16 results, as Triton gives them for `pack=2`: two 16-bit elements share a register, and wider ones do not."""
+    """float16 results, as with Triton's `pack=2`: two 16-bit elements share a register, and wider ones do not."""
     arrays = np.broadcast_arrays(*arrays)
     inputs = [column for array in arrays for column in array.reshape(-1, 2).copy().view(np.uint32).T]
     registers = {f"${number}": np.ascontiguousarray(value) for number, value in enumerate(inputs, 1)}

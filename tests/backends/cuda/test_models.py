@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.graph.ops import Node
 from plait.runtime.context import Context
 from tests.backends.cuda.conftest import REAL
 from tests.models import running
@@ -33,9 +34,12 @@ def small(tiny, monkeypatch):
 
 
 def features(graph):
-    """Each op, with the settings that choose between branches of its rule, and the kinds of op that it reads."""
+    """Each op, with the settings that choose between branches of its rule, and the ops that it may fuse."""
+    from plait.backends.cuda.lower import LAZY
 
     def feature(value):
+        if isinstance(value, Node) and not isinstance(value, LAZY):
+            return Node
         return value if isinstance(value, bool | str) else type(value)
 
     return {(type(node), *(feature(getattr(node, field.name)) for field in fields(node))) for node in graph.nodes}

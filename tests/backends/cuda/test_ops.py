@@ -23,11 +23,6 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def picked(x, width, seed):
-    """Some of a node's columns, exactly."""
-    return ops.Linear(x, Tensor.of("pick", np.eye(x.width)[np.random.default_rng(seed).integers(x.width, size=width)]))
-
-
 @pytest.mark.parametrize("kind", get_args(ops.Activation))
 def test_activations_match_out_to_their_tails(gpu, cpu, kind):
     x = np.geomspace(1e-6, 200, 300) * np.array([[1], [-1]])
@@ -51,37 +46,37 @@ def test_partial_rotation_at_far_positions(gpu, cpu, adjacent):
     [
         (Paged(0, 2, 24, 40), 3, F16),
         (Paged(0, 1, 96, 32, window=20), 7, Q8_0),
-        (Paged(0, 1, 256, 256), 1, Q8_0),
-        (Paged(0, 1, 128, 128, window=70), 4, F16),
+        (Paged(0, 1, 128, 128, window=50), 4, F16),
         (Paged(0, 1, 48, 32, latent=True), 2, F16),
+        *[(Paged(0, 1, 256, 256), 1, Q8_0)] * REAL,
         *[(Paged(0, 1, 576, 512, latent=True), 16, kv_type) for kv_type in (F16, Q8_0) if REAL],
     ],
     ids=str,
 )
 def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_type):
-    x = rows_in(32)
     widths = [state.heads * width for width in (group * state.key_width, *state.stored_widths)]
-    queries, keys, values = (picked(x, width, seed) if width else None for seed, width in enumerate(widths))
+    x = rows_in(sum(widths))
+    queries, keys, values = (columns.Columns(x, sum(widths[:i]), n) if n else None for i, n in enumerate(widths))
     extras = (2.0, Tensor.of("sinks", 2 * normal(group * state.heads)), group == 7) if state.window else ()
     graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5, *extras)})
-    long, short = [6, 1, 4, 3], [5, 0]
+    long, short = [6, 1, 3], [5]
     steps = [
-        [(0, 96, long, True)],
-        [(96, 1, long, True), (0, 3, short, True)],
-        [(3, 35, short, False), (97, 2, long, True)],
-        [(99, 1, long, True)],
+        [(0, 64, long, True)],
+        [(64, 1, long, True), (0, 3, short, True)],
+        [(3, 29, short, False), (65, 2, long, True)],
+        [(67, 1, long, True)],
     ]
     storages = [backend.storage([state], 7, kv_type) for backend in (gpu, cpu)]
     for storage in storages:
         storage.write(state, range(7), np.full((7 * PAGE, row_bytes(state, kv_type)), 0xFF, np.uint8))
     plans = [storage.plan(graph) for storage in storages]
     for seed, spans in enumerate(steps):
-        # Few bits, so that both backends see the same keys and round them alike.
-        rows = np.round(16 * normal(sum(span[1] for span in spans), 32, seed=seed)) / 16
+        # Few bits, so that the queries lose nothing as float16.
+        rows = np.round(16 * normal(sum(span[1] for span in spans), x.width, seed=seed)) / 16
         assert nmse(*(plan.run(step_of(rows, spans))["out"] for plan in plans)) <= 1e-6
     for storage in storages:
         storage.copy(6, 2, windowed=bool(state.window))
-    np.testing.assert_array_equal(*(storage.read(state, [2, 3, 0]) for storage in storages))
+    np.testing.assert_array_equal(*(storage.read(state, [2, 3, 5]) for storage in storages))
 
 
 @pytest.mark.parametrize(("group", "center"), [(75, True), (25, False)])

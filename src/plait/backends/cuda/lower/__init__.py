@@ -44,7 +44,7 @@ RULES: Mapping[type[ops.Node], Callable[[Launches, Any], View]] = MappingProxyTy
     }
 )
 # These wait for their first reader, which may fuse them.
-_LAZY = (ops.Activate, ops.Combine, ops.Rotate, ops.Remember)
+LAZY = (ops.Activate, ops.Combine, ops.Rotate, ops.Remember)
 
 
 def check(graph: Graph) -> None:
@@ -59,7 +59,7 @@ def rule(launches: Launches, node: ops.Node) -> View:
 
 def lower(graph: Graph, launches: Launches) -> Program:
     for node in graph.nodes:
-        if not isinstance(node, _LAZY):
+        if not isinstance(node, LAZY):
             launches.view(node)
     results = {name: launches.plain(node, torch.float32) for name, node in graph.outputs.items()}
     return Program(launches.calls, results, launches.device.place)
