@@ -10,6 +10,7 @@ from transformers.generation import logits_process as reference
 from plait.engine.options import SamplingOptions
 from plait.engine.sampling import filters
 from plait.engine.sampling.adjusters import Dry, Penalties, adjusters
+from plait.engine.sampling.infill import Infill
 from plait.engine.sampling.sampler import Sampler, draw, log_probabilities
 from plait.errors import PlaitError
 
@@ -182,3 +183,29 @@ def test_extreme_settings_pick_an_allowed_token_and_leave_the_logits_alone(given
     picker = sampler([5] * 90, logit_bias={best: -np.inf}, **given)
     assert best not in {picker.pick(logits) for _ in range(4)}
     assert (logits == random_logits(4, 1500)).all()
+
+
+@pytest.mark.parametrize("order", [("temperature", "top_p"), ("top_p", "temperature")])
+def test_steps_run_in_the_order_given(order):
+    logits = np.log(np.array([0.7, 0.2, 0.06, 0.04], np.float32))
+    warpers = {"temperature": reference.TemperatureLogitsWarper(5.0), "top_p": reference.TopPLogitsWarper(0.75)}
+    expected = through([warpers[step] for step in order], logits).isfinite().nonzero()[:, 0].tolist()
+    picker = sampler(samplers=order, temperature=5, top_p=0.75, top_k=1)
+    assert {picker.pick(logits) for _ in range(100)} == set(expected)
+
+
+@pytest.mark.parametrize(
+    ("shares", "kept"),
+    [
+        ({b"a": 0.5, b"b": 0.35, b"": 0.15}, [b""]),
+        ({b"a": 0.55, b"b": 0.4, b"": 0.05}, [b"a", b"b", b""]),
+        ({b"a": 0.7, b"b": 0.3}, [b"a"]),
+        ({b"a": 0.15, b"ab": 0.19, b"c": 0.18, b"d": 0.16, b"e": 0.16, b"f": 0.16}, [b"ab"]),
+        (dict.fromkeys([b"a", b"b", b"c", b"d", b"e", b"f"], 1 / 6), []),
+    ],
+)
+def test_infill_would_rather_end_than_guess(shares, kept):
+    texts = list(shares)
+    rule = Infill(texts.__getitem__, [token for token, text in enumerate(texts) if not text], None)
+    found = rule.keep(np.log(np.array(list(shares.values()), np.float32)), range(len(texts)))
+    assert [texts[at] for at in found] == kept

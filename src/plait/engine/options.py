@@ -20,6 +20,9 @@ MAX_SCHEMA_DEPTH = 100
 MAX_STRING_LENGTH = 1024
 # Far past any useful setting, and small enough that no sum or product of settings overflows a float32 logit.
 LARGE = 1e6
+PENALTIES = ("penalties", "dry")
+SAMPLERS = (*PENALTIES, "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature")
+MAX_INFILL_CANDIDATES = 128  # it compares every pair
 
 # Takes the name and what the caller gave, and returns the value to keep.
 Check = Callable[[str, Any], Any]
@@ -97,6 +100,14 @@ def _mirostat(name: str, value: object) -> int:
     return version
 
 
+def _samplers(name: str, value: object) -> tuple[str, ...]:
+    steps, known = _strings(name, value), (*SAMPLERS, "infill")
+    for step in steps:
+        if step not in known or steps.count(step) > 1:
+            raise InputError(f"{name} takes each of {', '.join(known)} once at most, not {short(step)}")
+    return steps
+
+
 def _biases(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise InputError(f"{name} must map token ids to numbers, not {short(value)}")
@@ -120,6 +131,8 @@ class SamplingOptions:
     seed: int | None = field(default=None, metadata=_checked(_whole(0, 2**64 - 1)))
     stop: tuple[str, ...] = field(default=(), metadata=_checked(_strings))
     ignore_eos: bool = field(default=False, metadata=_checked(_flag))
+    n_indent: int = field(default=0, metadata=_checked(_whole(0)))
+    t_max_predict_ms: float = field(default=0.0, metadata=_checked(_number(-1, MAX_INT)))
     logprobs: int | None = field(default=None, metadata=_checked(_whole(0)))
     logit_bias: Mapping[int, float] = field(default_factory=dict, metadata=_checked(_biases))
     prompt_logprobs: int | None = field(default=None, metadata=_checked(_whole(0, MAX_PROMPT_ALTERNATIVES)))
@@ -129,6 +142,7 @@ class SamplingOptions:
     regex: str | None = field(default=None, metadata=_checked(_source))
     grammar: str | None = field(default=None, metadata=_checked(_source))
 
+    samplers: tuple[str, ...] = field(default=SAMPLERS, metadata=_checked(_samplers))
     temperature: float = field(default=0.8, metadata=_checked(_number(0)))
     top_k: int = field(default=40, metadata=_checked(_whole(-1)))
     top_p: float = field(default=0.95, metadata=_checked(_number(0, 1)))
@@ -157,6 +171,24 @@ class SamplingOptions:
         given = [name for name in ("json_schema", "regex", "grammar") if getattr(self, name) is not None]
         return [*given, "json_mode"] if self.json_mode and self.json_schema is None else given
 
+    @property
+    def steps(self) -> list[str]:
+        """Those of `samplers` that are switched on, in order."""
+        penalised = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        on = {
+            "penalties": self.repeat_last_n and penalised,
+            "dry": self.dry_multiplier and self.dry_penalty_last_n,
+            "top_n_sigma": self.top_n_sigma > 0,
+            "top_k": self.top_k > 0,
+            "typ_p": self.typical_p < 1,
+            "top_p": self.top_p < 1,
+            "min_p": self.min_p > 0,
+            "xtc": self.xtc_probability,
+            "temperature": self.temperature != 1,
+            "infill": True,
+        }
+        return [step for step in self.samplers if on[step]]
+
     def updated(self, given: Mapping[str, object]) -> "SamplingOptions":
         """These options with the given ones checked and put in their place. None leaves an option as it is."""
         checks = {option.name: option.metadata["check"] for option in fields(self)}
@@ -166,4 +198,12 @@ class SamplingOptions:
         new = replace(self, **{name: checks[name](name, value) for name, value in given.items() if value is not None})
         if len(new.constraints) > 1:
             raise InputError(f"{' and '.join(new.constraints)} cannot be used together")
+        new._check_order()
         return new
+
+    def _check_order(self) -> None:
+        steps = self.steps
+        if steps != sorted(steps, key=lambda step: step not in PENALTIES):
+            raise UnsupportedError("in samplers, penalties and dry must come before the other steps")
+        if "infill" in steps and ("top_k" not in steps[: steps.index("infill")] or self.top_k > MAX_INFILL_CANDIDATES):
+            raise UnsupportedError(f"in samplers, infill must follow a top_k of 1 to {MAX_INFILL_CANDIDATES}")

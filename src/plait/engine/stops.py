@@ -1,4 +1,4 @@
-"""Stop strings, in text that arrives in pieces."""
+"""Stop strings and the end of an indented block, in text that arrives in pieces."""
 
 from collections.abc import Sequence
 
@@ -29,6 +29,23 @@ class StopScanner:
         """What was held back, once no more text will come."""
         held, self._held = self._held, ""
         return held
+
+
+class IndentScanner:
+    """Passes text on until a line, after the first, turns out to have fewer than `least` leading spaces and tabs."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._owed = 0  # by the current line
+        self.ended = False
+
+    def push(self, text: str) -> str:
+        for at, character in enumerate(text):
+            if self.ended or (self._owed and character not in " \t"):
+                self.ended = True
+                return text[:at]
+            self._owed = self._least if character == "\n" else max(self._owed - 1, 0)
+        return text
 
 
 def _partial_match(text: str, stop: str) -> int:

@@ -126,8 +126,9 @@ def adjusters(
     found: list[Adjuster] = []
     if biases := {**options.logit_bias, **dict.fromkeys(banned, -np.inf)}:
         found.append(Bias(biases))
-    if options.repeat_last_n and (options.repeat_penalty != 1 or options.presence_penalty or options.frequency_penalty):
-        found.append(Penalties(options, prompt))
-    if options.dry_multiplier and options.dry_penalty_last_n:
-        found.append(Dry(options, prompt, spell))
+    for step in options.steps:
+        if step == "penalties":
+            found.append(Penalties(options, prompt))
+        elif step == "dry":
+            found.append(Dry(options, prompt, spell))
     return found

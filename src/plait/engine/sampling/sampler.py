@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from plait.engine.options import SamplingOptions
+from plait.engine.options import PENALTIES, SamplingOptions
 from plait.engine.sampling import filters
 from plait.engine.sampling.adjusters import Adjuster
 from plait.engine.sampling.filters import Logits, Positions
+from plait.engine.sampling.infill import Infill
 from plait.errors import PlaitError
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Shortlist(NamedTuple):
 
 
 class Sampler:
-    """Applies the adjusters, the grammar, the truncation rules in llama.cpp's order, then the temperature.
+    """Applies the adjusters, the grammar, then the truncation rules and the temperature in the options' order.
 
     The random numbers depend only on the seed, on `choice` (which of a request's answers this is) and on how many
     tokens came before.
@@ -49,7 +50,9 @@ class Sampler:
         adjusters: Sequence[Adjuster] = (),
         choice: int = 0,
         grammar: "Matcher | None" = None,
+        infill: Infill | None = None,
     ) -> None:
+        self._infill = infill
         self._grammar = grammar
         self._options = options
         self._adjusters = adjusters
@@ -58,17 +61,19 @@ class Sampler:
         self._count = 0
         self._max_surprise = 2 * options.mirostat_tau
         self._cold = options.temperature < COLDEST
-        # Only these two rules can drop the likeliest token.
-        self._greedy = self._cold and bool(options.mirostat or (options.typical_p == 1 and not options.xtc_probability))
-        stages: list[tuple[bool, Rule]] = [
-            (options.top_n_sigma > 0, (filters.top_n_sigma, options.top_n_sigma)),
-            (options.top_k > 0, (filters.top_k, options.top_k)),
-            (options.typical_p < 1, (filters.typical, options.typical_p)),
-            (options.top_p < 1, (filters.top_p, options.top_p)),
-            (options.min_p > 0, (filters.min_p, options.min_p)),
-        ]
-        self._rules = [rule for enabled, rule in stages if enabled]
-        cut_first = options.top_k > 0 and options.top_n_sigma <= 0 and not options.mirostat
+        self._steps = steps = [step for step in options.steps if step not in PENALTIES]
+        # Only these rules can drop the likeliest token.
+        deciding = [step for step in steps if step in ("typ_p", "xtc", "infill", "temperature")]
+        self._greedy = self._cold and bool(options.mirostat or deciding[:1] == ["temperature"])
+        self._rules: dict[str, Rule] = {
+            "top_n_sigma": (filters.top_n_sigma, options.top_n_sigma),
+            "top_k": (filters.top_k, options.top_k),
+            "typ_p": (filters.typical, options.typical_p),
+            "top_p": (filters.top_p, options.top_p),
+            "min_p": (filters.min_p, options.min_p),
+            "xtc": (filters.xtc, options.xtc_threshold),
+        }
+        cut_first = steps[:1] == ["top_k"] and not options.mirostat
         self._kept = 1 if self._greedy else options.top_k if cut_first else math.inf
 
     @property
@@ -85,10 +90,12 @@ class Sampler:
             shortlist = Shortlist(self._allowed(self._grammar, logits, token), len(logits))
             logits = logits[shortlist.tokens]
             token = _likeliest(logits)
-        if not self._greedy:
-            token = self._mirostat(logits) if self._options.mirostat else self._truncated(logits)
-        if shortlist is not None:
-            token = int(shortlist.tokens[token])
+        if self._greedy:
+            token = _token_at(token, shortlist)
+        elif self._options.mirostat:
+            token = _token_at(self._mirostat(logits), shortlist)
+        else:
+            token = self._truncated(logits, None if shortlist is None else shortlist.tokens)
         self._count += 1
         for adjuster in self._adjusters:
             adjuster.accept(token)
@@ -121,20 +128,33 @@ class Sampler:
             adjuster.apply(whole)
         return whole if shortlist is None else whole[shortlist.tokens]
 
-    def _truncated(self, logits: Logits) -> int:
-        options, rules = self._options, self._rules
-        if options.xtc_probability and self._uniform("xtc") < options.xtc_probability:
-            rules = [*rules, (filters.xtc, options.xtc_threshold)]
-        tokens: Positions | None = None
-        for rule, setting in rules:
-            kept = rule(logits, setting)
+    def _truncated(self, logits: Logits, tokens: Positions | None) -> int:
+        """`tokens` are those that the logits are for, if not all."""
+        options, temperature = self._options, 1.0
+        for step in self._steps:
+            if step == "temperature":
+                temperature = options.temperature
+                if self._cold:
+                    break
+                continue
+            if step == "xtc" and self._uniform("xtc") >= options.xtc_probability:
+                continue
+            if temperature != 1:
+                logits, temperature = (logits - logits.max()) / temperature, 1.0
+            if step == "infill":
+                assert self._infill and tokens is not None
+                if not len(kept := self._infill.keep(logits, tokens.tolist())):
+                    return int(tokens[logits.argmax()]) if self._infill.give_up is None else self._infill.give_up
+            else:
+                rule, setting = self._rules[step]
+                kept = rule(logits, setting)
             tokens, logits = kept if tokens is None else tokens[kept], logits[kept]
             if len(tokens) == 1:
                 return int(tokens[0])
-        if self._cold:
+        if temperature < COLDEST:
             position = int(logits.argmax())
         else:
-            position = draw(np.exp((logits - logits.max()) / options.temperature), self._uniform("token"))
+            position = draw(np.exp((logits - logits.max()) / temperature), self._uniform("token"))
         return position if tokens is None else int(tokens[position])
 
     def _mirostat(self, logits: Logits) -> int:
@@ -150,6 +170,10 @@ class Sampler:
     def _uniform(self, purpose: str) -> float:
         key = f"{self._seed} {self._choice} {self._count} {purpose}".encode()
         return (int.from_bytes(blake2b(key, digest_size=8).digest()) >> 12) / 2**52
+
+
+def _token_at(position: int, shortlist: Shortlist | None) -> int:
+    return position if shortlist is None else int(shortlist.tokens[position])
 
 
 def _likeliest(logits: Logits) -> int:
