@@ -16,9 +16,9 @@ from plait.models.rows import cut, stack, transposed
 from plait.quant.layouts import F16, F32, Q4_0, Q8_0
 from plait.quant.tensor import Tensor
 from tests.formats import fuzzed
-from tests.models.running import every_row, tokens
+from tests.models.running import TOLERANCE, every_row, reference, tokens
 from tests.models.test_loading import changed
-from tests.tiny import LAYERS, WIDTH
+from tests.tiny import LAYERS, WIDTH, nmse
 
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 
@@ -33,6 +33,18 @@ def test_the_layout_that_transformers_holds_equals_the_published_one(tiny, tmp_p
     held = open_checkpoint(tmp_path)
     assert set(held.tensors) != set(open_checkpoint(tiny(name).folder).tensors)
     assert same_logits(describe(held), tiny(name).description)
+
+
+def test_a_row_can_differ_from_transformers_only_where_its_router_is_nearly_tied(tiny):
+    """Rounding keys and values to F16 is enough to swap such a row's last expert."""
+    source, ids, tied, inputs = tiny("glm4moe", seed=0), tokens(75), 72, []
+    router = source.model.model.layers[-1].mlp.gate
+    with router.register_forward_pre_hook(lambda _, given: inputs.append(given[0].reshape(len(ids), -1))):
+        expected = reference(source.model, input_ids=ids).logits[0]
+    scores = (router.weight @ inputs[0][tied]).sigmoid() + router.e_score_correction_bias
+    assert abs(scores[0] - scores[3]) < 2e-4
+    found = every_row(source.description, ids)
+    assert {row for row in range(len(ids)) if nmse(found[row], expected[row]) > TOLERANCE} <= {tied}
 
 
 def test_a_file_with_gate_and_up_in_one_stack(tiny):

@@ -46,4 +46,5 @@ DECODERS = {
     "qwen3moe": ("Qwen3MoeForCausalLM", rope() | _QWEN3_MOE),
     "glm4moe": ("Glm4MoeForCausalLM", rope() | _GLM4_MOE),
 }
+# Seed 0 has a near tie in a router; see test_experts.py.
 SEEDS = {"glm4moe": 1}
