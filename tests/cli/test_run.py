@@ -141,7 +141,10 @@ def test_a_chat_can_go_on_after_its_context_fills(llama, capsys):
             assert chat.handle(text)
         assert "The context is full" in capsys.readouterr().err
         chat.handle("/trim")
-        assert chat.turns == [("2" * 20, "a" * 8), ("3" * 20, "a" * 8)]
+        assert [(asked["content"], answer) for asked, answer in chat.turns] == [
+            ("2" * 20, "a" * 8),
+            ("3" * 20, "a" * 8),
+        ]
         chat.handle("/clear")
         chat.handle("4" * 200)
         assert "too long" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from types import MappingProxyType
@@ -27,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     # Nothing here needs BLAS's threads, which take time to start and spin when idle.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A damaged picture gets one line of ours, and damaged metadata none.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     use_utf8()
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))

@@ -32,9 +32,10 @@ def show(stream: "Stream") -> None:
 
 def summary(reply: "Reply") -> str:
     usage = reply.usage
-    cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
+    counts = {"of images": usage.image_tokens, "cached": usage.cached_tokens}
+    detail = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
     ending = {"length": "; stopped at the token limit", "cancelled": "; stopped"}.get(reply.finish_reason or "", "")
     return (
-        f"[prompt: {usage.prompt_tokens} tokens{cached}, {reply.prompt_rate:.0f}/s; "
+        f"[prompt: {usage.prompt_tokens} tokens{detail and f' ({detail})'}, {reply.prompt_rate:.0f}/s; "
         f"answer: {usage.output_tokens} tokens, {reply.output_rate:.1f}/s{ending}]"
     )

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
+    add("-mm", "--mmproj", metavar="FILE", help="a GGUF model's vision encoder (default: the one beside it)")
     add("--quant", metavar="TYPE", help="quantize float weights as they load: Q8_0 or Q4_0")
     add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
     add("-dev", "--device", default="cpu", help="cpu (default), cuda or cuda:N")
@@ -41,6 +42,7 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
     # In llama.cpp's flags, 0 or -1 asks for the default.
     return plait.load(
         args.model,
+        mmproj=args.mmproj,
         quant=args.quant,
         threads=None if args.threads in (0, -1) else args.threads,
         device="cpu" if args.device == "none" else args.device,

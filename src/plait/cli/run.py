@@ -11,6 +11,7 @@ from typing import Any
 
 from plait.cli import loading, sampling
 from plait.cli.answer import show, summary
+from plait.cli.images import open_images
 from plait.cli.parser import Parser, UsageError, refuse_words
 from plait.cli.terminal import note, read_input, stdin_is_terminal
 from plait.errors import FileError, TemplateError
@@ -22,6 +23,7 @@ def configure(parser: Parser) -> None:
     add = parser.add_argument_group("prompt").add_argument
     add("-p", "--prompt", metavar="TEXT", help="the prompt, as a flag")
     add("-f", "--file", help="read the prompt from a file")
+    add("--image", action="append", default=[], metavar="FILE", help="a picture to put before the prompt; repeatable")
     add("-sys", "--system", "--system-prompt", metavar="TEXT", help="the system message")
     add("-sysf", "--system-prompt-file", metavar="FILE", help="read it from a file")
     add("-e", "--escape", action="store_true", help=r"read \n, \t and \\ in the prompt and -sys as escapes")
@@ -51,6 +53,7 @@ def execute(args: Namespace) -> None:
     prompt = _prompt(args)
     if (args.interactive or prompt is None) and (args.raw or not stdin_is_terminal()):
         raise UsageError("a chat needs a terminal" if args.interactive else "give a prompt, or pipe one in")
+    pictures = open_images(args.image)
 
     with loading.load(args, template) as model:
         if not args.raw:
@@ -61,12 +64,14 @@ def execute(args: Namespace) -> None:
         if args.interactive or prompt is None:
             from plait.cli.chat import Chat
 
-            Chat(model, messages, options, quiet=args.quiet).run(prompt)
+            Chat(model, messages, options, quiet=args.quiet).run(prompt, pictures)
             return
         if args.raw:
-            stream = model.generate(prompt, stream=True, **options)
+            stream = model.generate([*pictures, prompt], stream=True, **options)
         else:
-            stream = model.chat([*messages, {"role": "user", "content": prompt}], stream=True, **options)
+            stream = model.chat(
+                [*messages, {"role": "user", "content": prompt, "images": pictures or None}], stream=True, **options
+            )
         show(stream)
         if stream.reply.finish_reason == "context":
             note(f"plait: the answer is cut short, as the context of {model.context_size} tokens is full (see -c)")

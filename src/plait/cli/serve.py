@@ -4,13 +4,14 @@ import os
 import re
 import secrets
 from argparse import SUPPRESS, Namespace
+from dataclasses import replace
 
 from plait.cli import loading, sampling
 from plait.cli.parser import Parser, UsageError, refuse_words
 from plait.cli.run import json_object
 from plait.cli.terminal import note, read_input
 from plait.runtime.checks import whole
-from plait.server.settings import Settings
+from plait.server.settings import IMAGE_BODY_MIB, Settings
 
 # llama-server's switches for what is always on here.
 _ALWAYS_ON = (
@@ -30,7 +31,7 @@ def configure(parser: Parser) -> None:
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead of the model's")
     add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help="variables for the template")
     add("--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens of reasoning; -1 is no limit")
-    add("--pooling", choices=("mean", "cls", "last"), help="for embeddings (default: the model's own)")
+    add("--pooling", choices=("mean", "cls", "last", "rank"), help="for embeddings (default: the model's own)")
     add(*_ALWAYS_ON, action="store_true", dest="ignored", help=SUPPRESS)
     add("--reasoning-format", choices=("auto", "deepseek"), dest="ignored", help=SUPPRESS)
     add("--cache-reuse", "--threads-http", "-tb", "--threads-batch", type=int, dest="ignored", help=SUPPRESS)
@@ -41,7 +42,9 @@ def configure(parser: Parser) -> None:
     add("--allow-host", action="append", default=[], metavar="NAME", help="on loopback, accept this Host too, or *")
     add("--allow-origin", action="append", default=[], metavar="URL", help="let pages from this origin call, or *")
     add("--max-queue", type=int, default=defaults.max_queue, metavar="N", help="requests that may wait (%(default)s)")
-    add("--max-body-mib", type=int, default=defaults.max_body >> 20, metavar="N", help="a body's size (%(default)s)")
+    sizes = f"{defaults.max_body >> 20}, or {IMAGE_BODY_MIB} for a model that reads images"
+    add("--max-body-mib", type=int, metavar="N", help=f"a body's size ({sizes})")
+    add("-to", "--timeout", type=int, default=defaults.timeout, metavar="N", help="seconds that a client may stall")
     loading.add_flags(parser)
     sampling.add_flags(parser)
     parser.set_defaults(parallel=defaults.parallel)
@@ -57,6 +60,7 @@ def execute(args: Namespace) -> None:
         args.parallel = Settings().parallel
     template = None if args.chat_template_file is None else read_input(args.chat_template_file)
     keys = _keys(args)
+    body_mib = None if args.max_body_mib is None else whole("--max-body-mib", args.max_body_mib, 1)
     with listen(args.host, whole("--port", args.port, 0, 65535)) as listener:
         loopback = is_loopback(listener.getsockname()[0])
         if not (loopback or keys or args.no_api_key):
@@ -70,18 +74,20 @@ def execute(args: Namespace) -> None:
             allowed_origins=tuple(map(_origin, args.allow_origin)),
             parallel=args.parallel,
             max_queue=whole("--max-queue", args.max_queue),
-            max_body=whole("--max-body-mib", args.max_body_mib, 1) << 20,
+            timeout=whole("--timeout", args.timeout, 1),
             options=sampling.options(args),
             template_kwargs=args.chat_template_kwargs,
             reasoning_budget=None
             if args.reasoning_budget == -1
             else whole("--reasoning-budget", args.reasoning_budget),
-            pooling=args.pooling,
+            pooling=None if args.pooling == "rank" else args.pooling,  # a reranker needs no telling
             log=(lambda line: None) if args.quiet else note,
         )
         with loading.load(args, template) as model:
             # A broken tokenizer, default or template is reported now, not to each client.
             _ = model.tokenizer, model.options(settings.options), template is None or model.template
+            if body_mib or model.reads_images:
+                settings = replace(settings, max_body=(body_mib or IMAGE_BODY_MIB) << 20)
             serve(Service(model, settings), listener)
 
 

@@ -6,10 +6,14 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from plait.engine.images import Eyes, Sight
 from plait.engine.options import SamplingOptions
 from plait.errors import InputError, TemplateError
+from plait.media.parts import with_images
+from plait.media.picture import Picture
 from plait.memory.prefix import common_length, token_keys
 from plait.text.chat import ChatTemplate
+from plait.text.images import ImageTemplate
 from plait.text.tokenizer import Tokenizer
 from plait.text.turns.formats import Shape, Start, layout_of
 from plait.text.turns.messages import Choice, Json, chosen, conversation, declarations
@@ -21,17 +25,20 @@ if TYPE_CHECKING:
 
 # What templates that do not read `enable_thinking` call that switch.
 _THINKING_SWITCHES = ("thinking", "reasoning")
+# Look-around, word boundaries and back-references, which llguidance lacks and schema libraries often write.
+_BEYOND_GRAMMARS = r"\(\?<?[=!]|\\[bBk1-9]"
 
 
 class ChatPrompt(NamedTuple):
     """A conversation as the model sees it. The rest says what its reply may hold."""
 
     text: str
-    tokens: list[int]
+    tokens: list[int]  # with -1 for each row of a picture
     shape: Shape
     choice: Choice
     strict: frozenset[str]
     settled: int  # the tokens before the generation prompt, or 0 if they were not counted
+    sights: list[Sight]
 
     @property
     def continuing(self) -> bool:
@@ -73,6 +80,9 @@ class ChatPrompt(NamedTuple):
             shape, answer = self.shape._replace(tools=tools), constraint_rule(options, tokenizer)
             return compiled(reply_grammar(shape, tokenizer, self.choice, answer))
 
+        def loosened(unwanted: str) -> dict[str, Schema]:
+            return tools | {name: without_patterns(tools[name], unwanted) for name in tools.keys() - self.strict}
+
         if options.constraints:
             check(options)  # so that an error names the option
         tools = {name: closed(schema) for name, schema in self.shape.tools.items()}
@@ -82,7 +92,9 @@ class ChatPrompt(NamedTuple):
                 compiled("\n".join(f"{name}: {rule}" for name, rule in {"start": " | ".join(rules), **rules}.items()))
             with suppress(InputError):
                 return holding(tools)
-            return holding({name: own if name in self.strict else without_patterns(own) for name, own in tools.items()})
+            with suppress(InputError):
+                return holding(loosened(_BEYOND_GRAMMARS))
+            return holding(loosened(""))
         except RecursionError:
             raise InputError("the tools' parameters are nested too deeply") from None
         except InputError as error:
@@ -92,7 +104,8 @@ class ChatPrompt(NamedTuple):
 class Prompter:
     """Makes prompts with one template. Counting their settled tokens takes a second rendering."""
 
-    def __init__(self, template: ChatTemplate, count_settled: bool = False) -> None:
+    def __init__(self, template: ChatTemplate, eyes: Eyes, count_settled: bool = False) -> None:
+        self._eyes = eyes
         self._template = template
         self._count_settled = count_settled
         self._layout = layout_of(template.source)
@@ -111,7 +124,10 @@ class Prompter:
             if not isinstance(flag, bool | None):
                 raise InputError(f"{name} must be True or False")
         variables = self._variables(chat_template_kwargs)
-        turns, declared = conversation(messages), declarations(tools)
+        messages, sights = self._look(messages)
+        seeing = self._image_template.showing([sight.layout for sight in sights]) if sights else None
+        template = seeing or self._template
+        turns, declared = conversation(messages, seeing.stamp if seeing else None), declarations(tools)
         functions = {tool["function"]["name"]: tool["function"] for tool in declared}
         choice = chosen(tool_choice, list(functions), parallel=parallel_tool_calls is not False)
         continued = None if prefill is False else _continued(turns)
@@ -121,7 +137,7 @@ class Prompter:
             # A model that is only taught about tools does better not to hear of those that it may not call.
             shown = declared if choice.allowed or self._dialect.writes_tools else []
             turns, declared = self._dialect.adapt(turns, shown)
-        text, tokens = self._template.prompt(turns, declared or None, variables, continued)
+        text, tokens = template.prompt(turns, declared or None, variables, continued)
         self._template.check_reads()
         schemas = {name: function["parameters"] for name, function in functions.items()}
         strict = frozenset(name for name, function in functions.items() if function.get("strict"))
@@ -130,9 +146,24 @@ class Prompter:
         if self._count_settled and continued is None:
             # A template that insists on a generation prompt costs only a longer replay.
             with suppress(TemplateError):
-                _, closed = self._template.prompt(turns, declared or None, variables | {"add_generation_prompt": False})
+                _, closed = template.prompt(turns, declared or None, variables | {"add_generation_prompt": False})
                 settled = common_length(token_keys(tokens), token_keys(closed))
-        return ChatPrompt(text, tokens, shape, choice, strict, settled)
+        return ChatPrompt(text, tokens, shape, choice, strict, settled, sights)
+
+    def _look(self, messages: object) -> tuple[object, list[Sight]]:
+        """The messages without their pictures' contents, and the pictures."""
+        sights: list[Sight] = []
+
+        def take(source: object, name: str) -> None:
+            _ = self._eyes.vision  # a text model refuses before any file is read
+            sights.append(self._eyes.look(Picture.of(source, name)))
+
+        return with_images(messages, take), sights
+
+    @cached_property
+    def _image_template(self) -> ImageTemplate:
+        family = self._eyes.vision.family
+        return ImageTemplate(self._template, family.placeholder, family.frame)
 
     @cached_property
     def _dialect(self) -> "Dialect":

@@ -10,6 +10,7 @@ from itertools import accumulate
 from time import perf_counter
 
 from plait.batch import Batch
+from plait.engine.encoding import Encodings
 from plait.engine.request import Answer, Request
 from plait.engine.results import Piece
 from plait.engine.sampling.sampler import Shortlist
@@ -29,6 +30,7 @@ class Counters:
     cached_tokens: int = 0
     output_tokens: int = 0
     pauses: int = 0
+    images: int = 0  # encoded, and not found in a cache
     running: int = 0
     waiting: int = 0
     pages: int = 0  # held after the last step, by running sequences and the prefix cache
@@ -47,6 +49,8 @@ class Engine:
         self._scheduler: Scheduler[Answer] = Scheduler(context, max_sequences)
         self._answers: dict[Request, list[Answer]] = {}  # the unfinished ones
         self._counters = Counters()
+        self._encodings = Encodings()
+        self._owed = 0.0  # seconds of steps before pictures have their next turn
         self._inbox: deque[tuple[Callable[[Engine, Request], None], Request]] = deque()
         self._handover = threading.Lock()  # guards the next two
         self._awake = False
@@ -59,7 +63,11 @@ class Engine:
     def counters(self) -> Counters:
         scheduler = self._scheduler
         return replace(
-            self._counters, pauses=scheduler.pauses, running=len(scheduler.running), waiting=len(scheduler.waiting)
+            self._counters,
+            images=self._encodings.finished,
+            pauses=scheduler.pauses,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
         )
 
     def check(self, request: Request) -> None:
@@ -94,6 +102,7 @@ class Engine:
             self._closed = True
         with self._working:
             self._context.close()
+            self._encodings.forget()
 
     def _work(self) -> None:
         with self._working:
@@ -105,7 +114,7 @@ class Engine:
                     if self._closed:
                         raise PlaitError("the model is closed")
                     if self._answers:
-                        self._step(self._scheduler.plan())
+                        self._advance()
                 # Nobody may be left waiting, whatever went wrong.
                 except BaseException as error:
                     for request in list(self._answers):
@@ -114,6 +123,7 @@ class Engine:
     def _has_work(self) -> bool:
         if self._answers:
             return True
+        self._encodings.want(())
         with self._handover:
             self._awake = bool(self._inbox)
             return self._awake
@@ -129,13 +139,41 @@ class Engine:
         for answer in list(self._answers.get(request, ())):
             self._deliver(answer, answer.end("cancelled"))
 
+    def _advance(self) -> None:
+        """While there are both steps to run and pictures to encode, each gets half of the time."""
+        started = perf_counter()
+        if chunks := self._scheduler.plan():
+            self._step(chunks)
+        stepped = perf_counter()
+        self._owed -= stepped - started
+        if self._owed <= 0 or not chunks:
+            self._owed = perf_counter() - stepped if self._encode(idle=not chunks) else 0.0
+
+    def _encode(self, idle: bool) -> bool:
+        """One turn for the pictures that running answers lack, if any do. A prefix hit lacks none."""
+        lacking = []
+        for answer in self._scheduler.running.values():
+            sights = answer.request.prompt.unencoded(answer.stored)
+            if sights := [sight for sight in sights if not self._encodings.recall(sight)]:
+                self._note_start(answer)
+                lacking.append((answer.request, sights))
+        self._encodings.want(sights[0] for _, sights in lacking)
+        if lacking and (ended := self._encodings.advance(idle)):
+            digest, outcome = ended
+            for request, sights in lacking:
+                for sight in (sight for sight in sights if sight.picture.digest == digest):
+                    if isinstance(outcome, BaseException):
+                        self._conclude(request, outcome)
+                    else:
+                        sight.rows = outcome
+        return bool(lacking)
+
     def _step(self, chunks: Sequence[Chunk[Answer]]) -> None:
         batch = Batch()
         outputs = []
         for answer, rows in chunks:
             outputs.append(answer.add_rows(batch, rows))
-            if answer.request.started_at is None:
-                self._note_start(answer)
+            self._note_start(answer)
         shortlist = self._context.shortlists and all(answer.takes_shortlist for answer, _ in chunks)
         try:
             result = self._context.decode(batch, shortlist=shortlist)
@@ -164,6 +202,8 @@ class Engine:
             self._deliver(answer, piece)
 
     def _note_start(self, answer: Answer) -> None:
+        if answer.request.started_at is not None:
+            return
         answer.request.started_at = perf_counter()
         answer.request.cached_tokens = answer.stored
         self._counters.prompt_tokens += len(answer.prompt)
@@ -199,6 +239,7 @@ class Engine:
         if request.done:
             return
         request.error, request.done = error, True
+        request.prompt.release()
         try:
             for answer in self._answers.pop(request):
                 self._scheduler.remove(answer)

@@ -12,9 +12,10 @@ from plait.engine.prompt import Prompt
 from plait.engine.results import FinishReason, LogProb, Piece, Reply, Timings, Usage
 from plait.engine.sampling.adjusters import adjusters
 from plait.engine.sampling.filters import Logits
+from plait.engine.sampling.infill import Infill
 from plait.engine.sampling.sampler import Sampler, Shortlist, log_probabilities
 from plait.engine.scheduler import Task
-from plait.engine.stops import StopScanner
+from plait.engine.stops import IndentScanner, StopScanner
 from plait.runtime.shortlist import SHORTLIST
 from plait.text.tokenizer import Tokenizer
 
@@ -76,7 +77,9 @@ class Request:
         started = self.started_at or self.submitted_at
         first = self.first_token_at or started
         timings = Timings(started - self.submitted_at, first - started, max(self.last_token_at - first, 0.0))
-        usage = Usage(len(self.prompt), self.cached_tokens, self.output_tokens, self.reasoning_tokens)
+        usage = Usage(
+            len(self.prompt), self.cached_tokens, self.output_tokens, self.reasoning_tokens, self.prompt.image_rows
+        )
         return Reply(choices, usage, timings, self.prompt_logprobs)
 
     def score(self, logits: Logits, start: int) -> None:
@@ -117,9 +120,10 @@ class Answer(Task):
         unwanted = (*tokenizer.vocabulary.suppressed, *(tokenizer.end_tokens if options.ignore_eos else ()))
         banned = [token for token in unwanted if token < vocab_size]
         self._grammar = request.grammar and request.grammar.copy()
-        self._sampler = Sampler(
-            options, adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes), index, self._grammar
-        )
+        may_end = not (options.ignore_eos or self._grammar or options.logit_bias.get(tokenizer.eos or 0) == -np.inf)
+        infill = Infill(tokenizer.token_bytes, tokenizer.end_tokens, tokenizer.eos if may_end else None)
+        adjusting = adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes)
+        self._sampler = Sampler(options, adjusting, index, self._grammar, infill)
         scored = options.logprobs is not None or options.prompt_logprobs is not None
         self._reader = reader = request.reader() if request.reader else None
         self.takes_shortlist = (
@@ -132,6 +136,7 @@ class Answer(Task):
             shown=reader.shown if reader else (),
         )
         self._stops = StopScanner(options.stop)
+        self._indents = IndentScanner(options.n_indent) if options.n_indent else None
         # A control token adds no text, so a stop string that names one is matched by id.
         markers = tokenizer.vocabulary.markers
         self._stop_tokens = {markers[stop].id: stop for stop in options.stop if stop in markers}
@@ -141,6 +146,13 @@ class Answer(Task):
     def scored_from(self) -> int | None:
         scores = self.request.prompt_logprobs
         return None if scores is None or len(scores) == len(self.prompt) else len(scores) - 1
+
+    @property
+    def ready(self) -> bool:
+        return not self.request.prompt.unencoded(self.stored)
+
+    def uncut(self, rows: int) -> int:
+        return self.request.prompt.uncut(self.stored, self.stored + rows) - self.stored
 
     def add_rows(self, batch: Batch, rows: int) -> int:
         """Add the next rows to a step. Returns how many give logits: the last that is known, or all if scored."""
@@ -180,10 +192,10 @@ class Answer(Task):
         if self._reader:
             request.reasoning_tokens += self._reader.count(token)
             text = self._reader.read(text, piece, last=False)
-        piece.text = self._stops.push(text)
+        piece.text = self._before_stops(text)
         if self._stops.found is not None or (self._grammar and self._grammar.finished):
             self._finish(piece, "stop")
-        elif len(self.output) == options.max_tokens:
+        elif len(self.output) == options.max_tokens or self._has_enough_lines(text):
             self._finish(piece, "length")
         elif self.stored == self._limit:
             self._finish(piece, "context")
@@ -197,10 +209,20 @@ class Answer(Task):
 
     def _finish(self, piece: Piece, reason: FinishReason) -> None:
         reader, text = self._reader, self._decoder.flush()
-        piece.text += self._stops.push(reader.read(text, piece, last=True) if reader else text) + self._stops.flush()
+        piece.text += self._before_stops(reader.read(text, piece, last=True) if reader else text) + self._stops.flush()
         piece.stop = self._stops.found
         reason = reason if piece.stop is None else "stop"
         piece.finish_reason = "tool_calls" if reason == "stop" and reader and reader.calls else reason
+
+    def _before_stops(self, text: str) -> str:
+        return self._stops.push(self._indents.push(text) if self._indents else text)
+
+    def _has_enough_lines(self, text: str) -> bool:
+        """Whether the indented block has ended, or `text` ends a line after the time is up."""
+        request, limit = self.request, self.request.options.t_max_predict_ms
+        if self._indents and self._indents.ended:
+            return True
+        return limit > 0 and "\n" in text and (request.last_token_at - (request.first_token_at or 0)) * 1000 > limit
 
     def _within_budget(self, logits: Logits) -> Logits:
         """Once the reasoning has used up its budget, logits that allow nothing but its closing mark."""

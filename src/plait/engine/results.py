@@ -48,11 +48,12 @@ class Usage:
     cached_tokens: int  # of the prompt's, those that were already in memory
     output_tokens: int  # over all answers, end tokens included
     reasoning_tokens: int = 0  # of those, the ones that were reasoning
+    image_tokens: int = 0  # of the prompt's, the rows of pictures
 
 
 @dataclass(frozen=True)
 class Timings:
-    queue_seconds: float  # until its first step
+    queue_seconds: float  # until its first step, or the encoding of its pictures
     prompt_seconds: float  # from then to the first token
     output_seconds: float  # from the first token to the last
 

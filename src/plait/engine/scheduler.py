@@ -56,6 +56,15 @@ class Task:
         """The first row whose logits are still wanted, if the prompt is being scored. No cache may skip it."""
         return None
 
+    @property
+    def ready(self) -> bool:
+        """Whether its pending rows are at hand. Until they are, it keeps its sequence and sits out each step."""
+        return True
+
+    def uncut(self, rows: int) -> int:
+        """The number of rows, near `rows` and not 0, to take next so that no bidirectional span is cut."""
+        return rows
+
     def due(self, rows: int) -> list[int]:
         """The snapshots to take with its next `rows` rows."""
         return self.snapshots and [row for row in self.snapshots if self.stored <= row < self.stored + rows]
@@ -104,7 +113,7 @@ class Scheduler(Generic[T]):
             self._retire(task)
 
     def plan(self) -> list[Chunk[T]]:
-        """The next step, with room made for it. It is empty only if there are no tasks."""
+        """The next step, with room made for it. It is empty only if no running task is ready."""
         if self.waiting and not self._crowded:
             self._admit()
         while True:
@@ -172,10 +181,11 @@ class Scheduler(Generic[T]):
 
     def _chunks(self) -> list[Chunk[T]]:
         """A row for each task that is generating, and a share of the step for those that are reading."""
-        chunks = [Chunk(task, 1) for task in self.running.values() if task.pending == 1]
-        if len(chunks) == len(self.running):
+        tasks = [task for task in self.running.values() if task.ready]
+        chunks = [Chunk(task, 1) for task in tasks if task.pending == 1]
+        if len(chunks) == len(tasks):
             return chunks
-        readers = [task for task in self.running.values() if task.pending > 1]
+        readers = [task for task in tasks if task.pending > 1]
         budget = self._memory.micro_batch
         if any(task.output for task, _ in chunks):
             budget = min(budget, SHARED_STEP_ROWS)
@@ -190,7 +200,7 @@ class Scheduler(Generic[T]):
             extra = min(task.pending - own, budget)
             budget -= extra
             if own + extra:
-                chunks.append(Chunk(task, own + extra))
+                chunks.append(Chunk(task, task.uncut(own + extra)))
         return chunks
 
     def _make_room(self, chunks: Sequence[Chunk[T]]) -> bool:

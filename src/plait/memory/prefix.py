@@ -33,6 +33,15 @@ def row_keys(spans: Iterable[Span], adapter: bytes = b"") -> Keys:
     return np.concatenate([token_keys([]), *(_span_keys(span, adapter) for span in spans)])
 
 
+def named_keys(name: bytes, rows: int, causal: bool) -> Keys:
+    """The keys of rows that need not be computed yet, as `name` and the rows before them settle what they are."""
+    if causal:
+        return _hash(b"named", name) ^ np.arange(rows, dtype=np.int64)
+    keys = np.full(rows, _INSIDE_SPAN, np.int64)
+    keys[0] = _hash(b"named and bidirectional", name)
+    return keys
+
+
 def _span_keys(span: Span, adapter: bytes) -> Keys:
     tags = np.zeros(span.rows, np.int32) if span.tags is None else span.tags
     causal = span.causal is not False

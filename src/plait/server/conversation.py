@@ -1,11 +1,15 @@
 """Gathers a history that arrives as a run of blocks, as Anthropic's and the Responses API's do, into chat messages."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from pydantic import ConfigDict
 
 from plait.server.wire import Body
+
+# Text, or an image part in any shape that `Model.chat` takes.
+Said = str | dict[str, Any]
 
 
 class Recorded(Body):
@@ -17,7 +21,7 @@ class Recorded(Body):
 @dataclass
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    said: list[Said] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     result_of: str | None = None
@@ -29,7 +33,14 @@ class _Turn:
             "tool_call_id": self.result_of,
         }
         given = {name: value for name, value in optional.items() if value}
-        return {"role": self.role, "content": _joined(self.texts), **given}
+        return {"role": self.role, "content": self._content(), **given}
+
+    def _content(self) -> str | list[Said]:
+        parts: list[Said] = []
+        for is_text, run in groupby(self.said, lambda part: isinstance(part, str)):
+            said = list(run)
+            parts += [_joined(list(map(str, said)))] if is_text else said
+        return parts if any(isinstance(part, dict) for part in parts) else _joined(list(map(str, parts)))
 
 
 class Conversation:
@@ -38,8 +49,8 @@ class Conversation:
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
 
-    def say(self, role: str, text: str) -> None:
-        self._turn(role).texts.append(text)
+    def say(self, role: str, said: Said) -> None:
+        self._turn(role).said.append(said)
 
     def think(self, text: str) -> None:
         self._turn("assistant").reasoning.append(text)
@@ -48,8 +59,8 @@ class Conversation:
         function = {"name": name, "arguments": arguments}
         self._turn("assistant").calls.append({"id": call_id, "type": "function", "function": function})
 
-    def result(self, call_id: str, texts: list[str]) -> None:
-        self._turns.append(_Turn("tool", texts, result_of=call_id))
+    def result(self, call_id: str, said: list[Said]) -> None:
+        self._turns.append(_Turn("tool", said, result_of=call_id))
 
     def messages(self) -> list[dict[str, Any]]:
         return [turn.message() for turn in self._turns]

@@ -65,6 +65,7 @@ class Generation:
             sum(reply.usage.cached_tokens for reply in replies),
             sum(reply.usage.output_tokens for reply in replies),
             sum(reply.usage.reasoning_tokens for reply in replies),
+            sum(reply.usage.image_tokens for reply in replies),
         )
         timings = Timings(
             min(reply.timings.queue_seconds for reply in replies),

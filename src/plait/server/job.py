@@ -1,10 +1,15 @@
 """The one request that every dialect translates to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 from plait.engine.prompt import PromptLike
+from plait.errors import InputError
+from plait.media.parts import with_images
+from plait.media.picture import Picture
+from plait.server.settings import MAX_IMAGES
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Chat:
     prefill: bool | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_budget: int | None = None
+    unparsed: bool = False  # reasoning stays in the text, with its marks
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,18 @@ class Job:
     prompts: Sequence[Chat | PromptLike]
     options: Mapping[str, Any] = field(default_factory=dict)
     special: bool = False
+
+
+def opened(chat: Chat) -> Chat:
+    """The chat with its pictures as bytes. A client's must pass here, as `Model.chat` would open a path."""
+    numbers = count(1)
+
+    def picture(source: object, name: str) -> Picture:
+        if next(numbers) > MAX_IMAGES:
+            raise InputError(f"a request may have at most {MAX_IMAGES} images")
+        return Picture.inline(source, name)
+
+    return replace(chat, messages=with_images(chat.messages, picture))
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:

@@ -16,13 +16,15 @@ from plait.engine.embedding import Floats, packs
 from plait.engine.options import SamplingOptions
 from plait.engine.request import Request
 from plait.errors import ContextLengthError, InputError
+from plait.media.picture import Picture
 from plait.runtime.checks import whole
 from plait.server.generation import Generation
-from plait.server.job import Chat, Job
+from plait.server.job import Chat, Job, opened
 from plait.server.settings import (
     CHARACTERS_ALWAYS_READ,
     CHARACTERS_PER_TOKEN,
     MAX_ANSWERS,
+    MAX_IMAGES,
     MAX_INPUTS,
     MAX_LOGPROBS,
     Settings,
@@ -73,7 +75,8 @@ class Service:
 
     async def count(self, chat: Chat) -> int:
         """The tokens of a conversation's prompt, even if they would not fit the context."""
-        return await self.work(lambda: len(self.model.chat_prompt(chat.messages, **self.chat_keywords(chat)).tokens))
+        keywords = self.chat_keywords(chat)
+        return await self.work(lambda: len(self.model.chat_prompt(opened(chat).messages, **keywords).tokens))
 
     async def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> tuple[Floats, int]:
         """Each document's raw score, under the first label if there are several, and how many tokens were read."""
@@ -115,13 +118,16 @@ class Service:
             raise InputError(f"the request asks for {answers} answers (prompts times n); the limit is {MAX_ANSWERS}")
         if options.get("logprobs") is not None:
             whole("the number of log-probabilities", options["logprobs"], 0, MAX_LOGPROBS)
+        prompts = [opened(prompt) if isinstance(prompt, Chat) else prompt for prompt in job.prompts]
+        parts = (part for prompt in prompts if isinstance(prompt, list) for part in prompt)
+        whole("the number of images", sum(isinstance(part, Picture) for part in parts), 0, MAX_IMAGES)
         context = self.model.context_size
-        if (size := max(map(_size, job.prompts))) > max(context * CHARACTERS_PER_TOKEN, CHARACTERS_ALWAYS_READ):
+        if (size := max(map(_size, prompts))) > max(context * CHARACTERS_PER_TOKEN, CHARACTERS_ALWAYS_READ):
             raise ContextLengthError(f"the prompt has {size} characters or ids, but the context holds {context} tokens")
         checked = self.model.options(options)
         requests = [
             self._chat_request(prompt, checked) if isinstance(prompt, Chat) else self.model.request(prompt, checked)
-            for prompt in job.prompts
+            for prompt in prompts
         ]
         for request in requests:
             request.special = request.special or job.special
@@ -129,11 +135,16 @@ class Service:
 
     def _chat_request(self, chat: Chat, options: SamplingOptions) -> Request:
         budget = self.settings.reasoning_budget if chat.reasoning_budget is None else chat.reasoning_budget
-        return self.model.chat_request(chat.messages, options, reasoning_budget=budget, **self.chat_keywords(chat))
+        request = self.model.chat_request(chat.messages, options, reasoning_budget=budget, **self.chat_keywords(chat))
+        if chat.unparsed and request.reader:
+            if chat.tools or budget is not None:
+                raise InputError('reasoning_format "none" cannot be used with tools or a reasoning budget')
+            request.reader, request.special = None, True
+        return request
 
 
 def _size(prompt: object) -> int:
-    """Roughly, a prompt's characters and token ids."""
+    """Roughly, a prompt's characters and token ids. An opened picture's bytes do not count."""
     if isinstance(prompt, Chat):
         return len(repr(prompt))
     if isinstance(prompt, list):

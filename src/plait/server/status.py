@@ -46,4 +46,5 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("plait:requests", "Prompts handed to the engine.", now.requests)
         yield CounterMetricFamily("plait:rows", "Rows computed, of prompts and answers.", now.rows)
         yield CounterMetricFamily("plait:cached_tokens", "Prompt tokens found in the cache.", now.cached_tokens)
+        yield CounterMetricFamily("plait:images", "Pictures encoded, and not found in a cache.", now.images)
         yield CounterMetricFamily("plait:pauses", "Answers paused because memory was full.", now.pauses)

@@ -1,12 +1,12 @@
 """Conversations to prompts, by the model's own chat template."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from plait.errors import InputError, TemplateError
-from plait.text.masking import Mask
+from plait.text.masking import Mask, new_stamp
 from plait.text.sandbox import Template
 from plait.text.tokenizer import Tokenizer
 
@@ -24,9 +24,13 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         vocabulary = tokenizer.vocabulary
         self._tokenizer = tokenizer
+        self._given = source
         self._sources = dict(vocabulary.templates) if source is None else {"default": source}
         if "default" not in self._sources:
-            raise TemplateError("the model has no chat template: give it one, or use a raw prompt")
+            raise TemplateError(
+                "the model has no chat template: give it one (--chat-template-file, or chat_template= in Python), "
+                "or use a raw prompt"
+            )
         self.source = self._sources["default"]
         self._templates = {"default": Template(self.source)}
         self._mask = Mask(vocabulary.markers, "\n".join(self._sources.values()))
@@ -67,7 +71,7 @@ class ChatTemplate:
         if continued is None:
             return self._prompt(inputs)
         # Digits come through any template unchanged, and keep it from trimming the text before them.
-        last, end = inputs["messages"][-1], f"{int.from_bytes(os.urandom(8)):020d}"
+        last, end = inputs["messages"][-1], new_stamp()
         for key in last.keys() & (_REASONING_KEYS if continued in _REASONING_KEYS else {continued}):
             last[key] += end
         return self._prompt(inputs, end)
@@ -92,12 +96,43 @@ class ChatTemplate:
             own = self._tokenizer.split(render(masked))
             if own[1::2] != parts[1::2]:
                 parts = [self._mask.reveal(part) if isinstance(part, str) else part for part in own]
-        return text, self._tokenizer.encode_parts(parts)
+        return self._finish(text, parts)
+
+    def _finish(self, text: str, parts: Sequence[str | int]) -> tuple[str, list[int]]:
+        ids = self._tokenizer.encode_parts(parts)
+        # Such a template is written for transformers' processors, which add a BOS that it leaves out.
+        return text, self._tokenizer.opened(ids) if self._needs_parts else ids
 
     def _name(self, tools: object) -> str:
         return "tool_use" if tools is not None and "tool_use" in self._sources else "default"
 
     def _render(self, inputs: Mapping[str, Any]) -> str:
+        messages = [
+            {**message, "content": self._content(message["content"])} if "content" in message else message
+            for message in inputs["messages"]
+        ]
+        return self._run({**inputs, "messages": messages})
+
+    def _content(self, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) and self._needs_parts else content
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates read only lists of parts, and would drop a string without a word."""
+        word = new_stamp()
+        return (
+            "image" in self.source
+            and word not in self._probe(word)
+            and word in self._probe([{"type": "text", "text": word}])
+        )
+
+    def _probe(self, content: object) -> str:
+        try:
+            return self._run(_inputs([{"role": "user", "content": content}], None, True, {}))
+        except TemplateError:
+            return ""
+
+    def _run(self, inputs: Mapping[str, Any]) -> str:
         name = self._name(inputs["tools"])
         if name not in self._templates:
             self._templates[name] = Template(self._sources[name])

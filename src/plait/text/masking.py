@@ -11,6 +11,11 @@ _NAME = re.compile(r"""(?<=['"])\w+(?=['"])|(?<=\.)\w+""")
 _TAG = re.compile(r"<[^<>\s'\"]+>")
 
 
+def new_stamp() -> str:
+    """Digits that nobody can guess."""
+    return f"{int.from_bytes(os.urandom(8)):020d}"
+
+
 class Mask:
     """Swaps brackets and bars for runs of digits, which survive tojson, repr, escaping and changes of case.
 
@@ -30,7 +35,7 @@ class Mask:
         # A template that writes a schema's keys as XML would make <s> of "s". Names that it reads itself must stay.
         self._cores = {marker[1:-1] for marker in markers if len(marker) > 2} - _ROLES - set(_NAME.findall(source))
         self._hidden = re.compile("|".join(map(re.escape, [*self._tags, *bare, *signs])) or "(?!)")
-        self._key = f"{int.from_bytes(os.urandom(8)):020d}"
+        self._key = new_stamp()
         self._stand_in = re.compile(self._key + r"(\d{7})")
 
     def hide(self, text: str) -> str:

@@ -44,11 +44,12 @@ class Tokenizer:
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds the model's frame, such as BOS; `parse_special` reads control markers as tokens."""
         ids = self.encode_parts(self.split(text) if parse_special else [_checked(text)])
-        if not add_special:
-            return ids
-        before, after = list(self.frame.before), list(self.frame.after)
-        # A text that spells out its own BOS does not get a second.
-        return (ids if ids[: len(before)] == before else before + ids) + after
+        return [*self.opened(ids), *self.frame.after] if add_special else ids
+
+    def opened(self, ids: list[int]) -> list[int]:
+        """With the model's BOS or the like in front. A text that spells out its own does not get a second."""
+        before = list(self.frame.before)
+        return ids if ids[: len(before)] == before else before + ids
 
     def encode_pair(self, first: str, second: str, *, parse_special: bool = False) -> tuple[list[int], list[int]]:
         """The ids of two texts framed as one input, such as a reranker's query and document, and their token types."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from plait.server.blocks import OneAnswer
-from plait.server.conversation import Conversation, Recorded, function_tool
+from plait.server.conversation import Conversation, Recorded, Said, function_tool
 from plait.server.failures import Failure
 from plait.server.job import Chat, Job, effort_variables
 from plait.server.wire import Body
@@ -25,6 +25,17 @@ class Text(Recorded):
 Texts = str | list[Annotated[Text, Field(discriminator="type")]]
 
 
+class Source(Recorded):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class Image(Recorded):
+    type: Literal["image"]
+    source: Source
+
+
 class PastThinking(Recorded):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -40,26 +51,28 @@ class ToolUse(Recorded):
 class ToolResult(Recorded):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts | None = None
+    content: str | list[Annotated[Text | Image, Field(discriminator="type")]] | None = None
     is_error: bool | None = None
 
 
 class Message(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[Text | PastThinking | ToolUse | ToolResult, Field(discriminator="type")]]
+    content: str | list[Annotated[Text | Image | PastThinking | ToolUse | ToolResult, Field(discriminator="type")]]
 
     def add_to(self, conversation: Conversation) -> None:
         for block in self.content if isinstance(self.content, list) else [Text(type="text", text=self.content)]:
             match self.role, block:
-                case _, Text(text=text):
-                    conversation.say(self.role, text)
+                case _, Text() | Image() as part:
+                    conversation.say(self.role, _said(part))
                 case "assistant", PastThinking(thinking=thinking):
                     conversation.think(thinking)
                 case "assistant", ToolUse() as call:
                     conversation.call(call.id, call.name, call.input)
                 case "user", ToolResult() as result:
                     flag = ["The tool failed."] if result.is_error else []
-                    conversation.result(result.tool_use_id, flag + _texts(result.content))
+                    content = result.content or ""
+                    said = [content] if isinstance(content, str) else [_said(part) for part in content]
+                    conversation.result(result.tool_use_id, [*flag, *said])
                 case _:
                     raise Failure(400, f"messages: a {block.type} block cannot be in a message of role {self.role}")
 
@@ -176,6 +189,10 @@ class MessagesBody(OneAnswer):
             template_kwargs=variables | (self.chat_template_kwargs or {}),
             reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
         )
+
+
+def _said(block: Text | Image) -> Said:
+    return block.text if isinstance(block, Text) else block.model_dump()
 
 
 def _texts(content: Texts | None) -> list[str]:

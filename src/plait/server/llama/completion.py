@@ -11,12 +11,15 @@ from pydantic import Field
 from plait.engine.prompt import PromptLike
 from plait.engine.results import Piece
 from plait.errors import InputError
+from plait.media.picture import Picture
+from plait.runtime.checks import whole
 from plait.server.generation import Generation, timings
 from plait.server.job import Job
-from plait.server.llama.props import generation_settings
+from plait.server.llama.props import MEDIA_MARKER, generation_settings
 from plait.server.openai.chat import logprob_entry
 from plait.server.openai.choices import CompletionRequest, Json
 from plait.server.service import Served, Service
+from plait.server.settings import MAX_IMAGES
 from plait.server.wire import Body, EventStream, event, json_response, parse
 from plait.text.infill import infill_prompt
 
@@ -28,7 +31,6 @@ class _Common(CompletionRequest):
     return_tokens: bool = False
     timings_per_token: bool = False
     response_fields: list[str] = Field([], max_length=256)
-    sse_ping_interval: float | None = None
 
 
 class _Completion(_Common):
@@ -44,6 +46,7 @@ class _Completion(_Common):
 class _File(Body):
     text: str
     filename: str = "tmp"
+    time: Any = None  # when llama.vim gathered it
 
 
 class _Infill(_Common):
@@ -76,23 +79,34 @@ def _is_rows(item: object) -> bool:
 
 
 def _parts(prompt: object) -> list[Any]:
-    return [_part(item) for item in (prompt if isinstance(prompt, list) else [prompt])]
+    return [part for item in (prompt if isinstance(prompt, list) else [prompt]) for part in _spelled_out(item)]
 
 
-def _part(item: Any) -> object:
+def _spelled_out(item: Any) -> list[Any]:
     if isinstance(item, str | int):
-        return item
+        return [item]
     if _is_rows(item):
         rows = item["embeddings"]
         if not (rows and isinstance(rows, list) and all(isinstance(row, list) for row in rows)):
             raise InputError("embeddings must be a list of rows, each a list of numbers")
-        return rows
-    if isinstance(item, dict):
-        if item.get("multimodal_data"):
-            raise InputError("multimodal_data is not supported: this model reads no images or audio")
-        if item.keys() <= {"prompt_string", "multimodal_data"} and isinstance(item.get("prompt_string"), str):
-            return item["prompt_string"]
+        return [rows]
+    known = isinstance(item, dict) and item.keys() <= {"prompt_string", "multimodal_data"}
+    if known and isinstance(item.get("prompt_string"), str):
+        return _with_media(item["prompt_string"], item.get("multimodal_data") or [])
     raise InputError('a prompt is made of text, token ids and {"embeddings": [[...], ...]}')
+
+
+def _with_media(text: str, files: object) -> list[Any]:
+    if not files:
+        return [text]
+    first, *rest = text.split(MEDIA_MARKER)
+    if not isinstance(files, list) or len(files) != len(rest):
+        raise InputError(f"multimodal_data must be a list of base64 images, one for each {MEDIA_MARKER} in the prompt")
+    whole("the number of images", len(files), 1, MAX_IMAGES)
+    parts: list[Any] = [first]
+    for number, (file, after) in enumerate(zip(files, rest, strict=True), 1):
+        parts += Picture.inline(file, f"image {number}"), after
+    return parts
 
 
 async def _respond(service: Service, body: _Common, prompts: Sequence[PromptLike]) -> Response:

@@ -10,11 +10,13 @@ from plait.engine.options import SamplingOptions
 from plait.errors import TemplateError
 from plait.server.openai.choices import Json
 from plait.server.service import Served, Service
+from plait.server.settings import MAX_IMAGES
 from plait.server.wire import json_response
 
 router = APIRouter()
 
 RANDOM_SEED = 2**32 - 1
+MEDIA_MARKER = "<__media__>"
 
 
 @router.get("/props")
@@ -39,7 +41,9 @@ def _props(service: Service) -> Json:
         "model_path": model.name,  # where the file is on this machine is no client's business
         "chat_template": template,
         **{name: "" if token is None else tokenizer.vocabulary.piece(token) for name, token in named.items()},
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": model.reads_images, "audio": False},
+        "media_marker": MEDIA_MARKER,
+        "max_images": MAX_IMAGES if model.reads_images else 0,
         "endpoint_slots": False,
         "endpoint_props": False,
         "endpoint_metrics": True,

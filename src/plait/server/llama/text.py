@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from plait.server.job import opened
 from plait.server.openai.chat import ChatRequest
 from plait.server.service import Served
 from plait.server.wire import Body, json_response, parse
@@ -22,10 +23,6 @@ class _Tokenize(Body):
 class _Detokenize(Body):
     tokens: list[int]
     model: Any = None
-
-
-class _Conversation(ChatRequest):
-    add_generation_prompt: bool = True
 
 
 @router.post("/tokenize")
@@ -50,16 +47,12 @@ async def detokenize(request: Request, service: Served) -> Response:
 
 @router.post("/apply-template")
 async def apply_template(request: Request, service: Served) -> Response:
-    body = await parse(request, _Conversation)
+    body = await parse(request, ChatRequest)
 
     def render() -> str:
         body.options(service.model.tokenizer)  # refuses what a chat would
-        chat = body.chat()
-        keywords = service.chat_keywords(chat)
-        if not body.add_generation_prompt:
-            keywords["chat_template_kwargs"]["add_generation_prompt"] = False
-            keywords["prefill"] = False
-        text: str = service.model.chat_prompt(chat.messages, **keywords).text
+        chat = opened(body.chat())
+        text: str = service.model.chat_prompt(chat.messages, **service.chat_keywords(chat)).text
         return text
 
     return json_response({"prompt": await service.work(render)})

@@ -121,11 +121,12 @@ def _place(index: int, piece: Piece | None = None) -> Json:
 
 def _totals(reply: Reply) -> Json:
     usage = reply.usage
+    images = {"image_tokens": usage.image_tokens} if usage.image_tokens else {}
     counts = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, **images},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
     return {"usage": counts, "timings": timings(reply)}

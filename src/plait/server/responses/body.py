@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from plait.server.blocks import OneAnswer
-from plait.server.conversation import Conversation, Recorded, function_tool
+from plait.server.conversation import Conversation, Recorded, Said, function_tool
 from plait.server.failures import Failure
 from plait.server.job import Chat, Job, effort_variables
 from plait.server.wire import Body
@@ -22,17 +22,23 @@ class Refusal(Recorded):
     text: str = Field(alias="refusal")
 
 
+class Image(Recorded):
+    type: Literal["input_image"]
+    image_url: str
+
+
 Texts = str | list[Annotated[Text | Refusal, Field(discriminator="type")]]
+Content = str | list[Annotated[Text | Refusal | Image, Field(discriminator="type")]]
 
 
 class Message(Recorded):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
-    content: Texts
+    content: Content
 
     def add_to(self, conversation: Conversation) -> None:
-        for text in _texts(self.content):
-            conversation.say("system" if self.role == "developer" else self.role, text)
+        for said in _said(self.content):
+            conversation.say("system" if self.role == "developer" else self.role, said)
 
 
 class PastReasoning(Recorded):
@@ -58,10 +64,10 @@ class FunctionCall(Recorded):
 class FunctionOutput(Recorded):
     type: Literal["function_call_output"]
     call_id: str
-    output: Texts
+    output: Content
 
     def add_to(self, conversation: Conversation) -> None:
-        conversation.result(self.call_id, _texts(self.output))
+        conversation.result(self.call_id, _said(self.output))
 
 
 def _typed(item: object) -> object:
@@ -196,6 +202,12 @@ class ResponsesBody(OneAnswer):
                 return [tool for tool in self.tools if tool.name in names], mode
             case word:
                 return self.tools, word
+
+
+def _said(content: Content) -> list[Said]:
+    if isinstance(content, str):
+        return [content]
+    return [part.model_dump() if isinstance(part, Image) else part.text for part in content]
 
 
 def _texts(content: Texts | None) -> list[str]:

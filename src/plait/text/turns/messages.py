@@ -24,13 +24,16 @@ class Choice(NamedTuple):
     parallel: bool
 
 
-def conversation(messages: object) -> list[Json]:
-    """Content is one string, arguments are objects, and every call and result has an id and a name."""
+def conversation(messages: object, image: str | None = None) -> list[Json]:
+    """Content is one string, arguments are objects, and every call and result has an id and a name.
+
+    `image` is the text that stands for a part of that type.
+    """
     result = checked_messages(messages)
     names: dict[str, str] = {}
     unanswered: list[str] = []
     for number, message in enumerate(result):
-        message["content"] = _text(message.get("content", ""), number)
+        message["content"] = _text(message.get("content", ""), number, image)
         if not isinstance(reasoning := message.get("reasoning_content", ""), str):
             raise InputError(f"the reasoning of message {number} must be text")
         if not reasoning:
@@ -119,20 +122,25 @@ def _function(item: object) -> Mapping[str, Any]:
     return inner if isinstance(inner, Mapping) else {}
 
 
-def _text(content: str | list[Any] | Json, number: int) -> str:
+def _text(content: str | list[Any] | Json, number: int, image: str | None) -> str:
     if isinstance(content, str):
         return content
-    texts = []
+    texts: list[str] = []
+    after_text = False
     for part in content if isinstance(content, list) else [content]:
         kind = part.get("type") if isinstance(part, dict) else None
         if not isinstance(kind, str) or (kind in ("text", "refusal") and not isinstance(part.get(kind), str)):
             raise InputError(
                 f'the content of message {number} must be text or parts like {{"type": "text", "text": ""}}'
             )
-        if kind not in ("text", "refusal"):
-            raise UnsupportedError(f"message {number} has a part of type {short(kind)}; only text is supported")
-        texts.append(part[kind])
-    return "\n".join(texts)
+        if kind in ("text", "refusal"):
+            texts += "\n" * after_text, part[kind]
+        elif kind == "image" and image:
+            texts.append(image)
+        else:
+            raise UnsupportedError(f"message {number} has a part of type {short(kind)}; only text and images are read")
+        after_text = kind != "image"
+    return "".join(texts)
 
 
 def _call(call: Any, number: int, index: int) -> Json:

@@ -1,5 +1,6 @@
 // Holds the conversation, and connects the controls to it.
 
+import { Attachments } from "./attachments.js";
 import { chat, properties } from "./client.js";
 import { requestFor, showDefaults } from "./settings.js";
 import { Stored } from "./storage.js";
@@ -9,11 +10,20 @@ const byId = (id) => document.getElementById(id);
 const [scroller, transcript, message] = ["scroller", "transcript", "message"].map(byId);
 const hasTouchKeyboard = matchMedia("(pointer: coarse)").matches;
 const turns = new Stored("sessionStorage", "turns", []);
+const attachments = new Attachments(updateComposer, showNotice);
 let running = null; // The AbortController of the answer being written.
 
+function canSend() {
+  return !attachments.isReading && Boolean(message.value.trim() || attachments.count);
+}
+
+function showNotice(text) {
+  Object.assign(byId("notice"), { hidden: !text, textContent: text });
+}
+
 function send() {
-  if (running || !message.value.trim()) return;
-  const question = { role: "user", content: message.value };
+  if (running || !canSend()) return;
+  const question = { role: "user", content: message.value, images: attachments.take() };
   turns.value.push(question);
   transcript.append(questionNode(question));
   message.value = "";
@@ -41,7 +51,7 @@ async function answer() {
   focusMessage();
   try {
     await receive(chat(requestFor(history), signal), turn, drawOncePerFrame(view));
-    byId("notice").hidden = true;
+    showNotice("");
   } catch (error) {
     Object.assign(turn, signal.aborted ? { ending: "stopped" } : { ending: "error", error: error.message });
   }
@@ -92,7 +102,7 @@ function scrollToEnd() {
 function updateComposer() {
   byId("stop").hidden = !running;
   byId("send").hidden = Boolean(running);
-  byId("send").disabled = !message.value.trim();
+  byId("send").disabled = !canSend();
   message.style.height = "auto";
   message.style.height = `${message.scrollHeight}px`;
 }
@@ -104,6 +114,7 @@ function focusMessage() {
 function newChat() {
   running?.abort();
   turns.save([]);
+  attachments.take();
   transcript.replaceChildren();
   focusMessage();
 }
@@ -113,9 +124,10 @@ async function connect() {
     const server = await properties();
     byId("model").textContent = server.model_alias;
     document.title = `${server.model_alias} · plait`;
+    attachments.allow(server.max_images ?? 0);
     showDefaults(server.default_generation_settings.params);
   } catch (error) {
-    Object.assign(byId("notice"), { hidden: false, textContent: error.message });
+    showNotice(error.message);
   }
 }
 

@@ -19,9 +19,14 @@ export function showDefaults(defaults) {
   for (const field of numbers) field.placeholder ||= defaults[field.name] ?? "";
 }
 
+function contentOf({ content, images = [] }) {
+  if (!images.length) return content;
+  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
+}
+
 export function requestFor(turns) {
   const { system, thinking } = form.elements;
-  const messages = turns.map(({ role, content }) => ({ role, content }));
+  const messages = turns.map((turn) => ({ role: turn.role, content: contentOf(turn) }));
   if (system.value.trim()) messages.unshift({ role: "system", content: system.value });
   const request = { messages };
   for (const field of numbers) if (field.value) request[field.name] = field.valueAsNumber;

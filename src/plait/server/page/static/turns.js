@@ -6,7 +6,9 @@ import { MarkdownView } from "./markdown.js";
 const ENDINGS = { length: "reached the token limit", stopped: "stopped" };
 
 export function questionNode(turn) {
-  return element("article", { className: "user", dir: "auto", ariaLabel: "You" }, [turn.content]);
+  const images = (turn.images ?? []).map((src) => element("img", { src, alt: "An attached picture" }));
+  const pictures = images.length ? [element("div", { className: "pictures" }, images)] : [];
+  return element("article", { className: "user", dir: "auto", ariaLabel: "You" }, [...pictures, turn.content]);
 }
 
 // An answer is {content, reasoning, tokens, rate, ending, error}, and is still being written while it has no ending.

@@ -1,30 +1,28 @@
-"""`load` and `Model`: what a Python user sees."""
+"""`Model`: a loaded model, as a Python user sees it."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 from weakref import WeakSet
 
 from plait.backends.base import Backend
-from plait.convert import quantizer
 from plait.engine.embedding import Embedder, Floats, Item, Pooling, normalized
 from plait.engine.engine import Engine, longest_sequence
+from plait.engine.images import Eyes
 from plait.engine.options import SamplingOptions
 from plait.engine.progress import progress_bar
-from plait.engine.prompt import Prompt, PromptLike, prompt_parts
+from plait.engine.prompt import Prompt, PromptLike, prompt_parts, with_tiles
 from plait.engine.request import Request
 from plait.engine.results import Reply
 from plait.engine.waiting import Stream, complete
 from plait.errors import FileError, InputError, PlaitError, UnsupportedError
-from plait.formats import Checkpoint, open_checkpoint
-from plait.models import Description, describe, recognise
-from plait.runtime.capacity import kv_layout
+from plait.formats import Checkpoint
+from plait.media.picture import Picture
+from plait.models import Description
 from plait.runtime.checks import whole
 from plait.runtime.context import Context
 from plait.text.tokenizer import Tokenizer
@@ -38,7 +36,6 @@ Messages = Sequence[Mapping[str, Any]]
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_SEQUENCES = 4096
 # Finished sequences that the prefix cache has ids for, even while `max_sequences` others run.
 CACHED_SEQUENCES = 64
 CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "prefill", "reasoning_budget")
@@ -56,82 +53,13 @@ class Setup:
     quiet: bool
 
 
-def load(
-    source: str | os.PathLike[str],
-    *,
-    quant: str | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
-    kv_type: str = "F16",
-    context_size: int | None = None,
-    micro_batch: int = 512,
-    max_sequences: int = 64,
-    chat_template: str | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    quiet: bool = False,
-) -> "Model":
-    """Load a GGUF file, a Hugging Face folder, or a hub name such as `org/repo` or `org/repo:Q4_K_M`.
-
-    Args:
-        quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
-        threads: By default, one for each core that the process may use.
-        device: "cpu", or an NVIDIA GPU as "cuda" or "cuda:N".
-        kv_type: How keys and values are rounded: "F16" or "Q8_0".
-        context_size: The most rows in memory, over all requests. By default, the model's trained length.
-        micro_batch: The most prompt rows computed at once.
-        max_sequences: The most answers generated at once; others wait.
-        chat_template: Jinja source to use instead of the model's own.
-        overrides: GGUF settings to replace, named without the architecture, such as {"rope.freq_base": 1e6}.
-        quiet: Print no notices or progress bars on stderr.
-    """
-    kv_layout(kv_type, ())
-    if not isinstance(chat_template, str | None):
-        raise InputError(f"chat_template must be a template's text, not {type(chat_template).__name__}")
-    _check_keywords("overrides", overrides)
-    setup = Setup(
-        None if context_size is None else whole("context_size", context_size, 1),
-        whole("micro_batch", micro_batch, 1),
-        kv_type,
-        whole("max_sequences", max_sequences, 1, MAX_SEQUENCES),
-        chat_template,
-        quiet,
-    )
-    recode = None if quant is None else quantizer(quant)
-    backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else _notify)
-    checkpoint = open_checkpoint(source, screen=recognise)
-    description = describe(checkpoint, recode=recode, overrides=overrides)
-    backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
-    return Model(checkpoint, description, backend, setup)
-
-
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.kind == "hf":
         return Tokenizer.from_folder(checkpoint.path)
     return Tokenizer.from_gguf(checkpoint.metadata, str(checkpoint.path))
 
 
-def _backend(device: str, threads: int | None, notify: Callable[[str], None] | None) -> Backend:
-    if str(device).lower().startswith("cuda"):
-        return _gpu_backend(str(device))
-    if str(device).lower() != "cpu":
-        raise UnsupportedError(f'device {device!r} is not supported; the devices are "cpu", "cuda" and "cuda:N"')
-    from plait.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(threads, notify=notify)
-
-
-def _gpu_backend(device: str) -> Backend:
-    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
-        raise UnsupportedError(
-            f"device {device!r} needs {' and '.join(missing)}: pip install 'plait[gpu]' (Linux only)"
-        )
-    from plait.backends.cuda.backend import CudaBackend
-    from plait.backends.cuda.device import find
-
-    return CudaBackend(find(device))
-
-
-def _notify(line: str) -> None:
+def notice(line: str) -> None:
     print(f"plait: {line}", file=sys.stderr, flush=True)
 
 
@@ -141,7 +69,9 @@ class Model:
     `options` are those of `SamplingOptions`; see docs/sampling.md.
     """
 
-    def __init__(self, checkpoint: Checkpoint, description: Description, backend: Backend, setup: Setup) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, description: Description, backend: Backend, eyes: Eyes, setup: Setup
+    ) -> None:
         self.name = checkpoint.name
         self.description = description
         self.backend = backend
@@ -149,6 +79,7 @@ class Model:
             self._tokenizer: Tokenizer | PlaitError = read_tokenizer(checkpoint)
         except PlaitError as error:
             self._tokenizer = error.with_traceback(None)
+        self._eyes = eyes
         self._setup = setup
         self._contexts: WeakSet[Context] = WeakSet()
         self._lock = threading.Lock()  # keeps a new context from slipping past `close`
@@ -163,6 +94,15 @@ class Model:
         if isinstance(self._tokenizer, PlaitError):
             raise copy(self._tokenizer)
         return self._tokenizer
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether it has a vision encoder that plait can run. For a model from the hub, asking may download that."""
+        return self._eyes.usable
+
+    def check_images(self, images: Iterable[object]) -> None:
+        """Raise what a prompt with these pictures would."""
+        _each("images", images, lambda image: self._eyes.look(Picture.of(image)))
 
     @property
     def defaults(self) -> SamplingOptions:
@@ -198,7 +138,7 @@ class Model:
     @overload
     def generate(self, prompt: PromptLike, *, stream: Literal[True], **options: Any) -> Stream: ...
     def generate(self, prompt: PromptLike, *, stream: bool = False, **options: Any) -> Reply | Stream:
-        """Continue text, token ids, or a list mixing those with arrays of embedding rows, [rows, input width]."""
+        """Continue text, token ids, or a list mixing those with pictures and arrays of [rows, input width]."""
         return self._run(self.request(prompt, self.options(options)), stream)
 
     @overload
@@ -221,7 +161,7 @@ class Model:
     def request(self, prompt: PromptLike, options: SamplingOptions, *, continuing: bool = True) -> Request:
         """A checked request, for callers that hand it to `engine` themselves."""
         self._check_generates()
-        rows = Prompt(prompt_parts(prompt, self.tokenizer), self._context.rules)
+        rows = Prompt(prompt_parts(prompt, self.tokenizer, self._eyes), self._context.rules)
         grammar = self._grammars.matcher(options) if options.constraints else None
         request = Request(rows, options, self.tokenizer, grammar=grammar, continuing=continuing)
         self.engine.check(request)
@@ -234,7 +174,7 @@ class Model:
         budget = None if reasoning_budget is None else whole("reasoning_budget", reasoning_budget, 0)
         prompt = self.chat_prompt(messages, **chat)
         options = prompt.constrained(options, self.tokenizer, lambda tried: self._grammars.matcher(tried))
-        request = self.request(prompt.tokens, options, continuing=prompt.continuing)
+        request = self.request(with_tiles(prompt.tokens, prompt.sights), options, continuing=prompt.continuing)
         request.reader = prompt.reader(self.tokenizer, budget)
         request.boundaries = prompt.boundaries(self.tokenizer)
         return request
@@ -303,7 +243,7 @@ class Model:
                 kv_type=setup.kv_type if kv_type is None else kv_type,
                 sequences=sequences,
                 slots=slots,
-                notify=None if setup.quiet else _notify,
+                notify=None if setup.quiet else notice,
             )
             self._contexts.add(context)
         return context
@@ -343,7 +283,7 @@ class Model:
     def _prompter(self) -> "Prompter":
         from plait.engine.chat import Prompter
 
-        return Prompter(self.template, count_settled=self._context.snapshots > 0)
+        return Prompter(self.template, self._eyes, count_settled=self._context.snapshots > 0)
 
     def _check_generates(self) -> None:
         if not self.description.generates:
@@ -363,11 +303,6 @@ class Model:
             return complete(self.engine, requests, self._setup.max_sequences, advance)
 
 
-def _check_keywords(name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-        raise InputError(f"{name} must be a dict whose keys are names")
-
-
 def _each(name: str, values: Iterable[T], make: Callable[[T], R]) -> list[R]:
     """`make` of each value. An error says which one it is about."""
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
@@ -376,6 +311,6 @@ def _each(name: str, values: Iterable[T], make: Callable[[T], R]) -> list[R]:
     for index, value in enumerate(values):
         try:
             made.append(make(value))
-        except InputError as error:
+        except (InputError, FileError) as error:
             raise type(error)(f"{name}[{index}]: {error}") from None
     return made

@@ -1,0 +1,127 @@
+"""`load`: from a name to a `Model`."""
+
+import os
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from plait.api.model import Model, Setup, notice
+from plait.backends.base import Backend
+from plait.convert import quantizer
+from plait.engine.images import Eyes
+from plait.errors import InputError, UnsupportedError
+from plait.formats import Checkpoint, open_checkpoint
+from plait.models import Description, describe, recognise
+from plait.models.weights import Recode
+from plait.runtime.capacity import kv_layout
+from plait.runtime.checks import whole
+
+if TYPE_CHECKING:
+    from plait.models.vision.description import Vision
+
+MAX_SEQUENCES = 4096
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    mmproj: str | os.PathLike[str] | None = None,
+    quant: str | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    kv_type: str = "F16",
+    context_size: int | None = None,
+    micro_batch: int = 512,
+    max_sequences: int = 64,
+    chat_template: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> Model:
+    """Load a GGUF file, a Hugging Face folder, or a hub name such as `org/repo` or `org/repo:Q4_K_M`.
+
+    Args:
+        mmproj: The GGUF file of a vision encoder. By default, the one beside a GGUF model or in its repository.
+        quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
+        threads: By default, one for each core that the process may use.
+        device: "cpu", or an NVIDIA GPU as "cuda" or "cuda:N".
+        kv_type: How keys and values are rounded: "F16" or "Q8_0".
+        context_size: The most rows in memory, over all requests. By default, the model's trained length.
+        micro_batch: The most prompt rows computed at once.
+        max_sequences: The most answers generated at once; others wait.
+        chat_template: Jinja source to use instead of the model's own.
+        overrides: GGUF settings to replace, named without the architecture, such as {"rope.freq_base": 1e6}.
+        quiet: Print no notices or progress bars on stderr.
+    """
+    kv_layout(kv_type, ())
+    if not isinstance(chat_template, str | None):
+        raise InputError(f"chat_template must be a template's text, not {type(chat_template).__name__}")
+    _check_keywords("overrides", overrides)
+    setup = Setup(
+        None if context_size is None else whole("context_size", context_size, 1),
+        whole("micro_batch", micro_batch, 1),
+        kv_type,
+        whole("max_sequences", max_sequences, 1, MAX_SEQUENCES),
+        chat_template,
+        quiet,
+    )
+    recode = None if quant is None else quantizer(quant)
+    backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else notice)
+    checkpoint = open_checkpoint(source, screen=recognise)
+    description = describe(checkpoint, recode=recode, overrides=overrides)
+    backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
+    eyes = _eyes(checkpoint, description, backend, mmproj, recode)
+    return Model(checkpoint, description, backend, eyes, setup)
+
+
+def _eyes(
+    checkpoint: Checkpoint,
+    description: Description,
+    backend: Backend,
+    mmproj: str | os.PathLike[str] | None,
+    recode: Recode | None,
+) -> Eyes:
+    """An encoder that was named is checked now. Any other waits for the first picture, so text alone pays nothing."""
+
+    def find() -> "Vision | None":
+        from plait.formats.mmproj import open_mmproj
+
+        # A server asks this of every model, and need not import the encoders to hear "no".
+        if mmproj is None and not (
+            "vision_config" in checkpoint.metadata if checkpoint.kind == "hf" else open_mmproj(checkpoint, None)
+        ):
+            return None
+        from plait.models.vision.description import find_vision
+
+        return find_vision(checkpoint, description, mmproj, recode=recode)
+
+    advice = "; if it has an mmproj file, name that with --mmproj" if checkpoint.kind == "gguf" else ""
+    eyes = Eyes(find, backend, f"{checkpoint.name} reads no images: plait finds no vision encoder for it{advice}")
+    if mmproj is not None:
+        _ = eyes.vision
+    return eyes
+
+
+def _backend(device: str, threads: int | None, notify: Callable[[str], None] | None) -> Backend:
+    if str(device).lower().startswith("cuda"):
+        return _gpu_backend(str(device))
+    if str(device).lower() != "cpu":
+        raise UnsupportedError(f'device {device!r} is not supported; the devices are "cpu", "cuda" and "cuda:N"')
+    from plait.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(threads, notify=notify)
+
+
+def _gpu_backend(device: str) -> Backend:
+    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
+        raise UnsupportedError(
+            f"device {device!r} needs {' and '.join(missing)}: pip install 'plait[gpu]' (Linux only)"
+        )
+    from plait.backends.cuda.backend import CudaBackend
+    from plait.backends.cuda.device import find
+
+    return CudaBackend(find(device))
+
+
+def _check_keywords(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise InputError(f"{name} must be a dict whose keys are names")

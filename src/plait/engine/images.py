@@ -1,0 +1,121 @@
+"""Pictures as a model sees them: laid out when a request is made, and encoded only if their rows come to be needed."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.backends.base import Backend
+from plait.errors import PlaitError, UnsupportedError
+from plait.media.picture import Picture
+
+if TYPE_CHECKING:
+    from plait.models.vision.description import Vision
+    from plait.models.vision.family import Grid
+
+Encoded = list[NDArray[np.float32]]  # for each tile, [cells, input width]
+
+# Remembering a picture's size saves decoding it at each turn of a conversation.
+_KNOWN_SIZES = 4096
+
+
+@dataclass(eq=False)
+class Sight:
+    """One picture in one prompt. The engine fills `rows` in."""
+
+    picture: Picture
+    vision: "Vision"
+    backend: Backend
+    pieces: Sequence["str | Grid"]
+    rows: Encoded | None = None
+
+    @property
+    def layout(self) -> list[str | int]:
+        return [piece if isinstance(piece, str) else piece.cells for piece in self.pieces]
+
+    @property
+    def tiles(self) -> list["Tile"]:
+        grids = (piece for piece in self.pieces if not isinstance(piece, str))
+        return [Tile(self, number, grid) for number, grid in enumerate(grids)]
+
+    def encode(self, pause: Callable[[], None]) -> Encoded:
+        """`pause` is called before each use of the backend."""
+        from plait.runtime.stages import Runner
+
+        encoder, run = self.vision.encoder, Runner(self.backend, pause)
+        return [encoder.encode(tile, run) for tile in encoder.tiles(self.picture.pixels())]
+
+
+class Tile(NamedTuple):
+    """A run of a picture's rows."""
+
+    sight: Sight
+    number: int
+    grid: "Grid"
+
+    @property
+    def rows(self) -> int:
+        return self.grid.cells
+
+    @property
+    def causal(self) -> bool:
+        return not self.sight.vision.family.bidirectional
+
+    @property
+    def advance(self) -> int:
+        """How far past its first position text resumes."""
+        return max(self.grid) if self.sight.vision.family.multi_axis else self.rows
+
+    def positions(self, first: int) -> NDArray[np.int32] | None:
+        """[rows, 4], or None where they simply count on."""
+        if not self.sight.vision.family.multi_axis:
+            return None
+        down, across = np.divmod(np.arange(self.rows), self.grid.columns)
+        zeros = np.zeros_like(down)
+        return np.stack([first + zeros, first + down, first + across, zeros], axis=1).astype(np.int32)
+
+
+class Eyes:
+    """A model's vision encoder, which `find` looks for on first use. `lack` is the error if there is none."""
+
+    def __init__(self, find: Callable[[], "Vision | None"], backend: Backend, lack: str) -> None:
+        self._find = find
+        self._backend = backend
+        self._lack = lack
+        self._finding = threading.Lock()  # the backend would keep two copies of the weights
+        self._remembering = threading.Lock()
+        self._sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()
+
+    @property
+    def vision(self) -> "Vision":
+        with self._finding:
+            if self._found is None:
+                raise UnsupportedError(self._lack)
+            return self._found
+
+    @property
+    def usable(self) -> bool:
+        try:
+            return self.vision is not None
+        except PlaitError:
+            return False
+
+    def look(self, picture: Picture) -> Sight:
+        """Whatever is wrong with the picture is raised here."""
+        vision = self.vision
+        size = self._sizes.get(picture.digest) or picture.pixels().size
+        with self._remembering:
+            self._sizes[picture.digest] = size
+            self._sizes.move_to_end(picture.digest)
+            if len(self._sizes) > _KNOWN_SIZES:
+                self._sizes.popitem(last=False)
+        return Sight(picture, vision, self._backend, vision.encoder.layout(*size))
+
+    @cached_property
+    def _found(self) -> "Vision | None":
+        return self._find()
