@@ -156,7 +156,7 @@ def masked_logits(model, ids, first, end):
         # Only its sliding layers look ahead, and only in the larger models.
         far = column <= row
         near = seen if config.use_bidirectional_attention == "vision" else far
-    near = near & (abs(row - column) < (getattr(config, "sliding_window", None) or len(ids)))
+    near = near & (row - column < (getattr(config, "sliding_window", None) or len(ids)))
     full, sliding = (torch.tensor(np.where(mask, 0, -1e30), dtype=torch.float32)[None, None] for mask in (far, near))
     kinds = set(getattr(config, "layer_types", None) or ())
     # Recurrent layers take no mask: they stay causal.

@@ -207,7 +207,7 @@ class Attend(Node):
     Row i of a sequence sees the rows j < `Step.ends`, and with a window only those with |i - j| < window.
     Consecutive query heads share a key head. With `soft_cap`, a score s becomes soft_cap * tanh(s / soft_cap).
     `sinks` has one more score for each query head, which takes its share of the softmax and has no value.
-    With `causal`, row i sees no j > i, whatever `Step.ends` says.
+    With `causal`, row i sees no j > i, whatever `Step.ends` says. With `one_sided`, the window hides only earlier rows.
     """
 
     queries: Node
@@ -216,6 +216,7 @@ class Attend(Node):
     soft_cap: float = 0.0
     sinks: Tensor | None = None
     causal: bool = False
+    one_sided: bool = False
 
     def check(self) -> None:
         require_shape(self.sinks, self.heads)

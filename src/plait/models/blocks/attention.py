@@ -120,7 +120,8 @@ def attention(
         projected = query(x)
         queries = positioned(Columns(projected, 0, size, heads.queries) if gated else projected, query_norm)
         remembered = remember(x) if own else _remembered(x, memory)
-        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, causal)
+        # A decoder's window looks back only, so a row of an image sees all the rest of it.
+        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, causal, one_sided=parts.causal)
         if gated:
             result *= Activate("sigmoid", Columns(projected, size, size, heads.queries))
         return output(result)

@@ -37,7 +37,7 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     scratch = Buffer(None, heads.scratch_bytes(calls.jit.isa.queries))
     step = (Register.ENDS, Register.RUNS, _table(state), Register.ROWS, Register.SPLITS)
     window = min(state.window or _NO_WINDOW, _NO_WINDOW)
-    reach = 1 if node.causal else window
+    reach = 1 if node.causal else _NO_WINDOW if node.one_sided else window
     arguments = (calls.buffers[node.queries], *memory, *step, window, reach, float(node.scale), partials, scratch)
     kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap)
     calls.add(Call(kernel, arguments, partials, Register.PARTIALS, state.heads, after=calls.shared[node.memory]))

@@ -134,6 +134,7 @@ def attend(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    ONE_SIDED: tl.constexpr,
     CAUSAL: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
@@ -154,8 +155,9 @@ def attend(
         end, high = tl.minimum(end, index + 1), first_index + count
     low = 0
     if WINDOW is not None:
-        low, high = tl.maximum(first_index - WINDOW + 1, 0), tl.minimum(high, first_index + count - 1 + WINDOW)
-        end = tl.minimum(end, index + WINDOW)
+        low = tl.maximum(first_index - WINDOW + 1, 0)
+        if not ONE_SIDED:
+            high, end = tl.minimum(high, first_index + count - 1 + WINDOW), tl.minimum(end, index + WINDOW)
     share = tl.cdiv(tl.cdiv(high - low // T.keys * T.keys, T.parts), T.keys) * T.keys
     begin = low // T.keys * T.keys + part * share
     take_turn()

@@ -51,8 +51,9 @@ def attend(to: Launches, node: ops.Attend) -> View:
     grid = (to.inputs.shape.tiles, state.heads * -(-heads.group // tile.members), tile.parts)
     window = state.window if state.window and state.window < _LONGEST_WINDOW else None
     settings = {"H": heads, "SCALE": float(node.scale), "CAP": float(node.soft_cap), "WINDOW": window, "T": tile}
+    settings |= {"CAUSAL": node.causal, "ONE_SIDED": node.one_sided}
     stored = (pages.codes, pages.scales, to.vector(node.sinks))
-    to.launch(attention.attend, grid, *sources, *stored, *targets, **settings, CAUSAL=node.causal, num_warps=tile.warps)
+    to.launch(attention.attend, grid, *sources, *stored, *targets, **settings, num_warps=tile.warps)
     if tile.parts > 1:
         to.launch(attention.merge, (count, node.heads), *targets, *out, WIDTH=state.value_width, PARTS=tile.parts)
     return out
