@@ -1,6 +1,7 @@
 """The Gemmas and gpt-oss."""
 
-from tests.recipes import DECODER, VOCAB, rope
+from tests.recipes import DECODER, FIRST_MARKER, VOCAB, Seeing, rope
+from tests.recipes.llava import modest_patches
 
 _NEAR, _FAR = "sliding_attention", "full_attention"
 _WINDOWED = DECODER | {"head_dim": 32, "sliding_window": 24}
@@ -12,8 +13,16 @@ _ROPES = {
     _FAR: {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
 }
 _GEMMA3 = _GEMMA | {"layer_types": [_NEAR, _FAR, _NEAR], "rope_parameters": _ROPES}
-_SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-_SEEING = {"text_config": _GEMMA3 | {"query_pre_attn_scalar": 12}, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}
+# As in the published tower, heads are 72 wide and the feed-forward network is no whole number of Q8_0 blocks.
+_SIGLIP = {"hidden_size": 288, "intermediate_size": 112, "num_hidden_layers": 2, "num_attention_heads": 4}
+_SEEING = {
+    "text_config": _GEMMA3 | {"query_pre_attn_scalar": 12},
+    "vision_config": _SIGLIP | {"image_size": 48, "patch_size": 4, "layer_norm_eps": 0.01},
+    # More than the window.
+    "mm_tokens_per_image": 36,
+    "image_token_index": FIRST_MARKER,
+}
+_IMAGE_MARKERS = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 
 _PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.25}
 _GEMMA4 = _WINDOWED | {
@@ -62,14 +71,31 @@ def _reach_the_clamps(model):
         layer.mlp.experts.down_proj *= 0.05
 
 
+def _gemma3_processor(tokenizer):
+    from transformers import Gemma3ImageProcessorPil, Gemma3Processor
+
+    return Gemma3Processor(Gemma3ImageProcessorPil(size={"height": 48, "width": 48}), tokenizer, image_seq_length=36)
+
+
 DECODERS = {
     "gemma2": ("Gemma2ForCausalLM", _GEMMA2, _norms_near_one),
     "gemma3": ("Gemma3ForCausalLM", _GEMMA3, _norms_near_one),
-    "gemma3-seeing": ("Gemma3ForConditionalGeneration", _SEEING, _norms_near_one),
+    "gemma3-seeing": ("Gemma3ForConditionalGeneration", _SEEING, _norms_near_one, modest_patches),
     "gemma4-small": ("Gemma4ForCausalLM", _GEMMA4 | _SMALL, _soft_scores),
     "gemma4-experts": ("Gemma4ForConditionalGeneration", {"text_config": _GEMMA4 | _LARGE | _EXPERTS}, _soft_scores),
     "gemma4-unified": ("Gemma4UnifiedForConditionalGeneration", {"text_config": _GEMMA4 | _LARGE}, _soft_scores),
     "gpt-oss": ("GptOssForCausalLM", _GPT_OSS | rope("yarn", **_YARN), _reach_the_clamps),
+}
+VISION = {
+    "gemma3-seeing": Seeing(
+        DECODERS["gemma3-seeing"],
+        # Gemma has a token for each run of newlines, so a picture's own join those beside it.
+        (*_IMAGE_MARKERS.values(), "\n\n", "\n\n\n"),
+        _gemma3_processor,
+        bidirectional=True,
+        tokenizer={"extra_special_tokens": _IMAGE_MARKERS},
+        peer_size=(48, 48),
+    )
 }
 EMBEDDERS = {
     "gemma-embedding": ("Gemma3TextModel", _GEMMA3 | {"use_bidirectional_attention": True}, _norms_near_one),

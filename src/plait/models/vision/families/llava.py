@@ -61,7 +61,7 @@ class Llava:
     def tiles(self, picture: Image) -> list[Image]:
         vit = self._vit
         if self._pad:
-            red, green, blue = (int(mean * 255) for mean in vit.mean)
+            red, green, blue = (int(min(max(mean, 0), 1) * 255) for mean in vit.mean)
             picture = pad_to_square(picture, (red, green, blue))
         if self._shortest:
             return [resize_and_crop(picture, self._shortest, vit.image_size, vit.resample)]
