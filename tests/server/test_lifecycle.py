@@ -96,6 +96,22 @@ def test_a_second_interrupt_does_not_wait(tiny):
         assert read(running).events[-1]["error"]["message"] == "the server is stopping"
 
 
+@posix
+def test_clients_that_stall_are_dropped_and_do_not_hold_up_sigterm(tiny):
+    with Server(tiny("llama").folder, "-t", 1, "-c", 200_000, "--timeout", 1) as server:
+        slow = server.send("POST", PATH, b"{", {"Content-Length": "100"})
+        # Both responses are more than the system's socket buffers hold.
+        stream = server.send("POST", "/completion", ENDLESS | {"stream": True, "n_probs": 100})
+        whole = server.send("POST", "/tokenize", {"content": "<|endoftext|>" * 300_000, "with_pieces": True})
+        server.wait_for(requests_processing=1)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert read(slow).status == 408
+        stream.close()
+        whole.close()
+        assert "Traceback" not in server.log
+
+
 def wait_until_closed(server):
     with pytest.raises(ConnectionError):
         for _ in range(6000):

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from plait.server.access import check_key, check_source
 from plait.server.failures import ErrorShape, Failure, as_failure, openai_error
-from plait.server.settings import BODY_SECONDS, Settings
+from plait.server.settings import Settings
 from plait.server.wire import event, json_response
 
 
@@ -101,19 +101,19 @@ class Guard:
             self._admitted -= weight
 
     async def _read(self, request: Request) -> bytes:
-        limit = self._settings.max_body
+        limit, seconds = self._settings.max_body, self._settings.timeout
         too_large = f"the body is larger than the limit of {limit} bytes (--max-body-mib)"
         if int(request.headers.get("content-length", 0)) > limit:
             raise Failure(413, too_large, "request_too_large")
         body = bytearray()
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with asyncio.timeout(seconds):
                 async for chunk in request.stream():
                     body += chunk
                     if len(body) > limit:
                         raise Failure(413, too_large, "request_too_large")
         except TimeoutError:
-            raise Failure(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+            raise Failure(408, f"the body did not arrive within {seconds} seconds (--timeout)") from None
         return bytes(body)
 
     async def _run(self, scope: Scope, body: bytes, receive: Receive, outlet: _Outlet) -> None:

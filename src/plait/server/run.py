@@ -3,12 +3,14 @@
 import asyncio
 import signal
 import socket
+from functools import partial
 from types import FrameType
 
 import uvicorn
 
 from plait.errors import InputError
 from plait.server.app import create_app
+from plait.server.connection import Connection
 from plait.server.service import Service
 
 
@@ -29,6 +31,7 @@ def serve(service: Service, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, once running requests have finished. A second Ctrl-C does not wait."""
     config = uvicorn.Config(
         create_app(service),
+        http=partial(Connection, patience=service.settings.timeout),  # type: ignore[arg-type]
         lifespan="off",
         ws="none",
         log_level="error",
