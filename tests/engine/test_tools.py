@@ -98,6 +98,19 @@ def test_what_cannot_be_enforced_is_left_out_unless_the_tool_is_strict(model):
             model.chat(HELLO, tools=[{**tool, "strict": True}], max_tokens=0)
 
 
+def test_a_pattern_that_cannot_be_enforced_leaves_the_others(load):
+    def tool(name, **patterns):
+        properties = {key: {"type": "string", "pattern": pattern} for key, pattern in patterns.items()}
+        return {"name": name, "parameters": {"type": "object", "properties": properties, "required": ["a"]}}
+
+    tools = [tool("f", a="^xyz$"), tool("g", a="^(?!a).*$", b=r"\bx", c=r"(a)\1")]
+    model = load(context_size=2048)
+    # Both tools must be in the grammar, so it is a bias that chooses between them.
+    bias = {model.tokenize("g", add_special=False)[0]: -100}
+    reply = model.chat(HELLO, tools=tools, tool_choice="required", logit_bias=bias, max_tokens=300, seed=1)
+    assert json.loads(reply.tool_calls[0].arguments) == {"a": "xyz"}
+
+
 def test_messages_are_brought_to_one_shape(load):
     model = load(chat_template="{% for message in messages %}{{ message.role }}={{ message.content }};{% endfor %}")
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
@@ -127,7 +140,7 @@ def calling(call):
         (HELLO, {"reasoning_budget": -1}, "reasoning_budget"),
         (calling({"name": "f", "arguments": "{"}), {}, "call 0 of message 1 must be a JSON object"),
         (calling("f"), {}, "needs a name"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "only text"),
         ([{"role": "user", "content": [{"type": "text"}]}], {}, "must be text or parts"),
         ([*HELLO, {"role": "assistant", "content": "{"}], {"json_mode": True}, "being continued"),
     ],

@@ -263,11 +263,14 @@ def _without(terminal: str, marks: Iterable[str]) -> str:
     return f"({terminal}) & ~({_ANY} ({banned}) {_ANY})" if banned else terminal
 
 
-def without_patterns(schema: Any) -> Any:
-    """Look-ahead, which llguidance lacks, is common in the patterns that schema libraries write."""
+def without_patterns(schema: Any, unwanted: str) -> Any:
+    """The schema without the patterns in which the regular expression `unwanted` is found."""
     if isinstance(schema, list):
-        return [without_patterns(item) for item in schema]
+        return [without_patterns(item, unwanted) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
-    kept = {key: value for key, value in schema.items() if key != "pattern" or not isinstance(value, str)}
-    return {key: without_patterns(value) for key, value in kept.items()}
+    return {
+        key: without_patterns(value, unwanted)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and re.search(unwanted, value))
+    }
