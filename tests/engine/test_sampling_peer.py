@@ -8,6 +8,9 @@ import pytest
 
 from plait.engine.sampling import filters
 from plait.engine.sampling.adjusters import Dry, Penalties
+from plait.engine.sampling.infill import Infill
+from plait.formats.gguf_reader import read_gguf
+from plait.text.tokenizer import Tokenizer
 from tests.engine.test_sampling import PLAIN, random_logits
 
 pytestmark = pytest.mark.peer
@@ -20,14 +23,15 @@ def llama():
     return pytest.importorskip("llama_cpp")
 
 
-def applied(llama, sampler, logits, history=()):
+def applied(llama, sampler, logits, history=(), tokens=None):
     """The logits after one of llama.cpp's samplers, with minus infinity for the tokens that it dropped."""
     for token in history:
         llama.llama_sampler_accept(sampler, token)
-    data = (llama.llama_token_data * len(logits))(*((token, logit, 0) for token, logit in enumerate(logits)))
+    tokens = tokens or range(len(logits))
+    data = (llama.llama_token_data * len(logits))(*zip(tokens, logits, [0] * len(logits), strict=True))
     candidates = llama.llama_token_data_array(data, len(logits), -1, False)
     llama.llama_sampler_apply(sampler, ctypes.byref(candidates))
-    result = np.full_like(logits, -np.inf)
+    result = np.full(max(tokens) + 1, -np.inf, np.float32)
     for candidate in candidates.data[: candidates.size]:
         result[candidate.id] = candidate.logit
     llama.llama_sampler_free(sampler)
@@ -73,3 +77,24 @@ def test_dry(llama):
         penalised += logits.any()
     llama.llama_model_free(model)
     assert penalised > 20
+
+
+@pytest.mark.skipif(not VOCABULARY.exists(), reason="needs the vocabulary fixtures")
+def test_infill(llama):
+    settings = llama.llama_model_default_params()
+    settings.vocab_only = True
+    model = llama.llama_model_load_from_file(bytes(VOCABULARY), settings)
+    tokenizer = Tokenizer.from_gguf(read_gguf(VOCABULARY).metadata)
+    rule, outcomes = Infill(tokenizer.token_bytes, tokenizer.end_tokens, tokenizer.eos), set()
+    # Many of these begin one another.
+    tokens = [token for token in range(700) if tokenizer.token_bytes(token).startswith((b" t", b"i"))]
+    tokens += [*range(8), tokenizer.eos]
+    for seed in range(200):
+        logits = random_logits(seed, len(tokens), spread=seed % 4 + 0.5)
+        logits[-1] -= 3
+        sampler = llama.llama_sampler_init_infill(llama.llama_model_get_vocab(model))
+        expected = np.isfinite(applied(llama, sampler, logits, tokens=tokens)).nonzero()[0].tolist()
+        assert (sorted(tokens[at] for at in rule.keep(logits, tokens)) or [rule.give_up]) == expected
+        outcomes.add(len(expected))
+    llama.llama_model_free(model)
+    assert len(outcomes) > 2

@@ -122,13 +122,20 @@ def test_context_limit(server):
     assert raised.value.code == "context_length_exceeded"
 
 
-def test_more_requests_than_memory_holds_all_get_their_solo_answers(server):
-    def answer(number):
-        return complete(server, [10 + number] * 200, max_tokens=150, extra_body={"ignore_eos": True}).choices
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen35-text"])
+def test_more_requests_than_memory_holds_all_get_their_solo_answers(serve, tiny, name):
+    server = serve(tiny(name).folder, *(() if name == "llama" else ("-c", 512)))
 
-    solo = list(map(answer, range(6)))
-    with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(answer, range(6))) == solo
+    def texts(prompts):
+        reply = complete(server, prompts, max_tokens=150, extra_body={"ignore_eos": True})
+        return [choice.text for choice in reply.choices]
+
+    prompts = [[10 + number] * 100 for number in range(6)]
+    solo, before = [texts([prompt])[0] for prompt in prompts], server.metrics()["pauses_total"]
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(texts, (prompts[:3], prompts[3:]))
+    assert first + second == solo
+    assert server.metrics()["pauses_total"] > before
 
 
 def test_one_greedy_prompt_on_eight_connections(server):

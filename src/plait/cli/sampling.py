@@ -41,6 +41,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-r", "--stop", "--reverse-prompt", action="append", metavar="TEXT", help="end the answer before this text")
     add("--ignore-eos", action="store_true", help="never end the answer with an end token")
     add("-l", "--logit-bias", action="append", type=_bias, metavar="ID+X", help="such as 15043+1 or 15043-inf")
+    add("--samplers", metavar="A;B", help="the steps to apply, in order, such as top_k;temperature")
     add("--dry-sequence-breaker", action="append", metavar="TEXT", help="text that ends a run; `none` for no such text")
     add = parser.add_argument_group("structured output").add_argument
     add("-j", "--json-schema", metavar="JSON", help="answer in JSON that matches this schema; {} is any JSON")
@@ -62,6 +63,7 @@ def options(args: Namespace) -> dict[str, Any]:
         "grammar": _text_or_file("--grammar", args.grammar, args.grammar_file),
         "regex": args.regex,
         "stop": args.stop,
+        "samplers": None if args.samplers is None else args.samplers.split(";"),
         "ignore_eos": args.ignore_eos,
         "logit_bias": dict(args.logit_bias or ()),
         "dry_sequence_breakers": () if args.dry_sequence_breaker == ["none"] else args.dry_sequence_breaker,

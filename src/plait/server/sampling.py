@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from plait.engine.options import SamplingOptions
+from plait.engine.options import SAMPLERS, SamplingOptions
 from plait.errors import InputError
 from plait.server.failures import Failure
 from plait.server.wire import Body
@@ -29,8 +29,13 @@ _HARMLESS = frozenset(
     "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention "  # noqa: SIM905
     "prompt_cache_options prediction cache_prompt id_slot slot_id n_keep n_discard n_cache_reuse keep_alive "
     "timings_per_token return_progress backend_sampling dynatemp_exponent adaptive_decay "
-    "speculative.n_max speculative.n_min speculative.p_min".split()
+    "t_max_prompt_ms sse_ping_interval verbose reasoning_control "
+    # Open WebUI passes on its own bookkeeping, and Ollama's settings for loading a model.
+    "chat_id session_id stream_response num_ctx num_keep num_batch num_thread num_gpu use_mmap use_mlock".split()
 )
+# llama-server's short and other names for the steps in `samplers`.
+_LETTERS = MappingProxyType(dict(zip("edskypmxtia", (*SAMPLERS, "infill", "adaptive_p"), strict=True)))
+_STEP_ALIASES = MappingProxyType({"typical_p": "typ_p", "typ": "typ_p", "nucleus": "top_p", "temp": "temperature"})
 # These are not implemented, so each is accepted only at the values that switch it off.
 _OFF: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
@@ -42,12 +47,15 @@ _OFF: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "tfs_z": (1,),
         "min_keep": (0, 1),
         "min_tokens": (0,),
-        "n_indent": (0,),
-        "t_max_predict_ms": (0, -1),
+        "n_probs": (0,),
         "adaptive_target": (-1,),
         "post_sampling_probs": (False,),
         "lora": ([],),
-        "samplers": (["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],),
+        "image_data": ([],),
+        "grammar_lazy": (False,),
+        "grammar_triggers": ([],),
+        "preserved_tokens": ([],),
+        "tool_servers": ([],),
     }
 )
 
@@ -67,7 +75,7 @@ class Sampled(Body):
                 options[own] = value
             elif name in _OFF and value not in _OFF[name]:
                 raise Failure(400, f"{name} is supported only as {_OFF[name][0]!r}", param=name)
-            elif name not in _OFF and name not in _HARMLESS:
+            elif name not in _OFF and name not in _HARMLESS and not name.startswith("speculative."):
                 raise Failure(400, f"{short(name)} is not a supported parameter", param=name[:200])
         if options.get("max_tokens") in (-1, -2):
             del options["max_tokens"]
@@ -80,9 +88,20 @@ class Sampled(Body):
             options["stop"] = [stop for stop in stops if stop != ""]
         if options.get("grammar") == "":
             del options["grammar"]
+        if "samplers" in options:
+            options["samplers"] = _steps(options["samplers"])
         if "logit_bias" in options:
             options["logit_bias"] = _biases(options["logit_bias"], tokenizer)
         return options
+
+
+def _steps(given: object) -> object:
+    """From a string of letters or a list of names. Two steps are left out, as `_OFF` keeps them switched off."""
+    names = [_LETTERS.get(letter, letter) for letter in given] if isinstance(given, str) else given
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        return given
+    names = [name.replace("-", "_") for name in names]
+    return [_STEP_ALIASES.get(name, name) for name in names if name not in ("adaptive_p", "tfs_z")]
 
 
 def _biases(given: object, tokenizer: Tokenizer) -> dict[int, Any]:

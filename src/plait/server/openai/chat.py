@@ -3,6 +3,7 @@
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
+from pydantic import AliasChoices, Field
 
 from plait.engine.results import LogProb, Piece, ToolCall
 from plait.errors import InputError
@@ -23,17 +24,26 @@ class ChatRequest(CompletionRequest):
     top_logprobs: int = 0
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
-    thinking_budget_tokens: int = -1
-    reasoning_format: Literal["auto", "deepseek"] = "auto"
+    thinking_budget_tokens: int = Field(
+        -1, validation_alias=AliasChoices("thinking_budget_tokens", "reasoning_budget_tokens")
+    )
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
     def chat(self) -> Chat:
         variables = effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
+        closed = not (self.add_generation_prompt or self.continue_final_message)
+        if closed:
+            variables["add_generation_prompt"] = False
         return Chat(
             self.messages,
             self.tools or None,
             self.tool_choice,
             self.parallel_tool_calls,
+            prefill=False if closed else None,
             template_kwargs=variables,
+            unparsed=self.reasoning_format == "none",
             reasoning_budget=None if self.thinking_budget_tokens == -1 else self.thinking_budget_tokens,
         )
 
