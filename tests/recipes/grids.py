@@ -7,7 +7,7 @@ _ENCODER = {"depth": 3, "num_heads": 2, "intermediate_size": 96, "out_hidden_siz
 _QWEN2 = {"depth": 2, "num_heads": 2, "embed_dim": 160, "hidden_size": WIDTH, "mlp_ratio": 2}
 _QWEN25 = _ENCODER | {"depth": 4, "hidden_size": 160, "intermediate_size": 108, "fullatt_block_indexes": [1, 3]}
 QWEN35 = _ENCODER | {"hidden_size": 288, "num_heads": 4, "num_position_embeddings": 36}
-_QWEN3 = QWEN35 | {"deepstack_visual_indexes": [0, 1]}
+_QWEN3 = QWEN35 | {"deepstack_visual_indexes": [0, 2]}
 _GLM = _ENCODER | {"hidden_size": 64, "image_size": 84}
 
 _QWEN_MARKERS = ("<|image_pad|>", "<|vision_start|>", "<|vision_end|>")
@@ -53,7 +53,7 @@ DECODERS = {
     "qwen2vl": ("Qwen2VLForConditionalGeneration", _both([4, 6, 6], _QWEN2)),
     "qwen2.5vl": ("Qwen2_5_VLForConditionalGeneration", _both([2, 9, 5], _QWEN25)),
     "qwen3vl": ("Qwen3VLForConditionalGeneration", _both([6, 5, 5], _QWEN3, **_HEADS)),
-    # Deepstack here reaches the last layer of both sides.
+    # Deepstack here reaches the last layer, whose rows the trunk crops.
     "qwen3vl-uneven": (
         "Qwen3VLForConditionalGeneration",
         _both([8, 5, 3], _QWEN3 | {"deepstack_visual_indexes": [0, 1, 2]}, **_HEADS),
@@ -64,7 +64,7 @@ DECODERS = {
 }
 VISION = {
     **{name: seeing(DECODERS[name], "Qwen2VL", 14) for name in ("qwen2vl", "qwen2.5vl")},
-    **{name: seeing(DECODERS[name], "Qwen3VL", 16) for name in ("qwen3vl-uneven", "qwen3vlmoe")},
+    **{name: seeing(DECODERS[name], "Qwen3VL", 16) for name in ("qwen3vl", "qwen3vlmoe")},
     **{name: seeing(DECODERS[name], "Glm4v", 14) for name in ("glm4v", "glm4vmoe")},
 }
 

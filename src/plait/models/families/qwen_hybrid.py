@@ -81,10 +81,10 @@ def _sources(translate: Callable[[Draft], None], *model_types: str, **defaults: 
 
 
 QWEN3_NEXT = Family("qwen3next", lambda parts: build(parts, qwen35=False), _sources(translate_next, "qwen3_next"))
-QWEN35 = Family("qwen35", build, _sources(translate_35, "qwen3_5", "qwen3_5_text"), notes="The text side")
+QWEN35 = Family("qwen35", build, _sources(translate_35, "qwen3_5", "qwen3_5_text"), notes="Images")
 QWEN35_MOE = Family(
     "qwen35moe",
     build,
     _sources(translate_35_moe, "qwen3_5_moe", "qwen3_5_moe_text", intermediate_size=512),
-    notes="The text side",
+    notes="Images",
 )
