@@ -157,9 +157,5 @@ def describe(
     checkpoint: Checkpoint, *, recode: Recode | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Description:
     """`recode` replaces the large matrices. `overrides` replaces GGUF settings, named without the architecture."""
-    try:
+    with checkpoint.named_in_errors():
         return Description(checkpoint, recode, overrides or {})
-    except (FileError, UnsupportedError) as error:
-        if str(checkpoint.path) in str(error):
-            raise
-        raise type(error)(f"{checkpoint.path}: {error}") from None

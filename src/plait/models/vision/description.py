@@ -99,13 +99,9 @@ def find_vision(
     found = checkpoint if own else open_mmproj(checkpoint, mmproj)
     if not found:
         return None
-    try:
+    with found.named_in_errors():
         if not (translated := _translated(found, model.width) if own else found):
             return None
         vision = Vision(translated, recode)
         vision.check_fits(model)
-    except (FileError, UnsupportedError) as error:
-        if str(found.path) in str(error):
-            raise
-        raise type(error)(f"{found.path}: {error}") from None
     return vision
