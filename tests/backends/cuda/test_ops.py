@@ -47,6 +47,7 @@ def test_partial_rotation_at_far_positions(gpu, cpu, adjacent):
         (Paged(0, 2, 24, 40), 3, F16),
         (Paged(0, 1, 96, 32, window=20), 7, Q8_0),
         (Paged(0, 1, 128, 128, window=50), 4, F16),
+        *[(Paged(0, 1, 32, 32, window=9), group, F16) for group in (1, 2)],
         (Paged(0, 1, 48, 32, latent=True), 2, F16),
         *[(Paged(0, 1, 256, 256), 1, Q8_0)] * REAL,
         *[(Paged(0, 1, 576, 512, latent=True), 16, kv_type) for kv_type in (F16, Q8_0) if REAL],
@@ -57,7 +58,7 @@ def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_t
     widths = [state.heads * width for width in (group * state.key_width, *state.stored_widths)]
     x = rows_in(sum(widths))
     queries, keys, values = (columns.Columns(x, sum(widths[:i]), n) if n else None for i, n in enumerate(widths))
-    extras = (2.0, Tensor.of("sinks", 2 * normal(group * state.heads)), group == 7) if state.window else ()
+    extras = (2.0, Tensor.of("sinks", 2 * normal(group * state.heads)), group == 7, group == 2) if state.window else ()
     graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5, *extras)})
     long, short = [6, 1, 3], [5]
     steps = [

@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import plait
 from plait.errors import PlaitError
 from plait.formats import open_checkpoint
 from plait.formats.gguf_writer import write_gguf
@@ -141,6 +142,23 @@ def test_llavas_first_mmproj_files_pad_the_picture_and_run_every_stored_layer(ti
     path = as_first_converted(model, tmp_path, use_gelu=False, has_text_encoder=False, **absent)
     expected = features(model, PICTURE, transformers.LlavaImageProcessorPil(size=48, crop_size=48, do_pad=True))
     assert nmse(Seer(path).rows(PICTURE)[0], expected) <= TOLERANCE
+
+
+def test_llava_chats_as_its_processor_does_even_with_no_image_token(tiny, tmp_path):
+    model, stored = tiny("llava"), open_checkpoint(tiny("llava").gguf)
+    # The first GGUF files have Vicuna's vocabulary as it was.
+    pieces = [piece.replace("<image>", "<unused>") for piece in stored.metadata["tokenizer.ggml.tokens"]]
+    write_gguf(tmp_path / "m.gguf", {**stored.metadata, "tokenizer.ggml.tokens": pieces}, stored.tensors)
+    parts = [{"type": "text", "text": "what is in the"}, {"type": "image", "image": PICTURE}]
+    for content in (parts, parts[:1]):
+        messages = [{"role": "user", "content": content}]
+        inputs = model.processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        expected = model.model.generate(**inputs, max_new_tokens=4, do_sample=False)[0]
+        with plait.load(tmp_path / "m.gguf", mmproj=mmproj_path(model.gguf), threads=1, context_size=256) as loaded:
+            reply = loaded.chat(messages, temperature=0, max_tokens=4)
+        assert (reply.usage.prompt_tokens, reply.tokens) == (len(expected) - 4, expected[-4:].tolist())
 
 
 @pytest.mark.parametrize(

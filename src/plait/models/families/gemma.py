@@ -96,7 +96,7 @@ GEMMA3 = Family(
     "gemma3",
     build_gemma3,
     (replace(_TEXT, applies=lambda config: not _embeds(config)), replace(_TEXT, model_type="gemma3")),
-    notes="The text side",
+    notes="With [vision](images.md#gemma-3)",
 )
 GEMMA_EMBEDDING = Family(
     "gemma-embedding",

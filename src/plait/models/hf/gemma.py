@@ -36,7 +36,7 @@ _DEFAULTS = MappingProxyType(
 def gemma_source(
     model_type: str, translate: Callable[[Draft], None], names: Mapping[str, str] = GEMMA_NAMES, /, **defaults: Any
 ) -> Source:
-    """Of a model that also sees or hears, only the text side is read."""
+    """The text side, of a model that may also see or hear."""
     prefix = r"(model\.)?(language_model\.)?(model\.)?"
     ignored = r"(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*|.*rotary_emb\.inv_freq"
     return Source(model_type, names, translate, _DEFAULTS | defaults, prefix, ignored)

@@ -1,7 +1,6 @@
 """Gemma 3: SigLIP on the picture stretched to a square, then averages of blocks of patches."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 from PIL.Image import Image
@@ -38,12 +37,8 @@ class Gemma3:
     def tiles(self, picture: Image) -> list[Image]:
         return [resize(picture, self._vit.image_size, self._vit.image_size, self._vit.resample)]
 
-    @cached_property
-    def _positions(self) -> Floats:
-        return self._table.floats()
-
     def encode(self, tile: Image, run: Run) -> Floats:
-        (rows,) = self._vit.layers(self._vit.embed(tile, run) + self._positions, run)
+        (rows,) = self._vit.layers(self._vit.embed(tile, run) + self._table.floats(), run)
         blocks = in_blocks(rows, self._side, self._pool).reshape(-1, self._pool**2, self._vit.width)
         return run(self._project, blocks.mean(axis=1))
 

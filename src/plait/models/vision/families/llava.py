@@ -1,7 +1,6 @@
 """LLaVA: CLIP or SigLIP on one square view of the picture, then a small network on the states of chosen layers."""
 
 from dataclasses import replace
-from functools import cached_property
 from types import MappingProxyType
 
 import numpy as np
@@ -67,13 +66,9 @@ class Llava:
             return [resize_and_crop(picture, self._shortest, vit.image_size, vit.resample)]
         return [resize(picture, vit.image_size, vit.image_size, vit.resample)]
 
-    @cached_property
-    def _positions(self) -> Floats:
-        return self._table.floats()
-
     def encode(self, tile: Image, run: Run) -> Floats:
         rows = self._vit.embed(tile, run)
-        rows = (np.vstack([self._class.floats(), rows]) if self._class else rows) + self._positions
+        rows = (np.vstack([self._class.floats(), rows]) if self._class else rows) + self._table.floats()
         rows = run(self._first_norm, rows) if self._first_norm else rows
         later = sorted(set(self._states) - {0})
         tapped = self._vit.layers(rows, run, taps=[state - 1 for state in later])[:-1]
