@@ -153,7 +153,7 @@ def test_the_events_come_in_order(smol, change, middle):
     [
         ({"input": []}, "input"),
         ({"input": [7]}, "input"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "base64"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ({"input": "word " * 600}, "context_length_exceeded"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),

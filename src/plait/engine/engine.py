@@ -153,8 +153,8 @@ class Engine:
         """One turn for the pictures that running answers lack, if any do. A prefix hit lacks none."""
         lacking = []
         for answer in self._scheduler.running.values():
-            sights = answer.request.prompt.unencoded(answer.stored)
-            if sights := [sight for sight in sights if not self._encodings.recall(sight)]:
+            missing = answer.request.prompt.unencoded(answer.stored)
+            if sights := [sight for sight in missing if not self._encodings.recall(sight)]:
                 self._note_start(answer)
                 lacking.append((answer.request, sights))
         self._encodings.want(sights[0] for _, sights in lacking)

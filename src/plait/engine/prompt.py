@@ -67,12 +67,14 @@ class Prompt:
                 tokens[row : row + run.rows] = run.tokens
         return tokens
 
-    def unencoded(self, start: int) -> list[Sight]:
-        """The pictures that have rows from `start` on, and have yet to be given them."""
-        if not self._tiles or start >= len(self):
-            return []
-        later = (tile.sight for tile, first, _ in self._tiles if first + tile.rows > start)
-        return [sight for sight in dict.fromkeys(later) if sight.rows is None]
+    def unencoded(self, start: int) -> dict[Sight, int]:
+        """The pictures that have yet to be given their rows from `start` on, each with the first such row."""
+        missing: dict[Sight, int] = {}
+        if start < len(self.keys):
+            for tile, first, _ in self._tiles:
+                if tile.sight.rows is None and first + tile.rows > start:
+                    missing.setdefault(tile.sight, max(first, start))
+        return missing
 
     def release(self) -> None:
         """Let go of the pictures' rows."""

@@ -148,8 +148,9 @@ class Answer(Task):
         return None if scores is None or len(scores) == len(self.prompt) else len(scores) - 1
 
     @property
-    def ready(self) -> bool:
-        return not self.request.prompt.unencoded(self.stored)
+    def lacking(self) -> int | None:
+        missing = self.request.prompt.unencoded(self.stored)
+        return min(missing.values()) if missing else None
 
     def uncut(self, rows: int) -> int:
         return self.request.prompt.uncut(self.stored, self.stored + rows) - self.stored

@@ -57,9 +57,9 @@ class Task:
         return None
 
     @property
-    def ready(self) -> bool:
-        """Whether its pending rows are at hand. Until they are, it keeps its sequence and sits out each step."""
-        return True
+    def lacking(self) -> int | None:
+        """The first pending row that is not at hand. While there is one, it keeps its sequence and sits steps out."""
+        return None
 
     def uncut(self, rows: int) -> int:
         """The number of rows, near `rows` and not 0, to take next so that no bidirectional span is cut."""
@@ -113,7 +113,7 @@ class Scheduler(Generic[T]):
             self._retire(task)
 
     def plan(self) -> list[Chunk[T]]:
-        """The next step, with room made for it. It is empty only if no running task is ready."""
+        """The next step, with room made for it. It is empty only if every running task lacks rows."""
         if self.waiting and not self._crowded:
             self._admit()
         while True:
@@ -168,7 +168,9 @@ class Scheduler(Generic[T]):
             common = max(common, rows)
             if rows <= ready.rows:
                 break
-            if seq in self.running and rows > max(self.running[seq].stored, coming.rows):
+            other = self.running.get(seq)
+            # Waiting on a task that lacks a picture is worth it only to share that picture.
+            if other and rows > max(other.stored, coming.rows, other.lacking or 0):
                 coming = Match(seq, rows)
             if (usable := self._memory.cut_point(seq, rows)) > ready.rows:
                 ready = Match(seq, usable)
@@ -181,7 +183,7 @@ class Scheduler(Generic[T]):
 
     def _chunks(self) -> list[Chunk[T]]:
         """A row for each task that is generating, and a share of the step for those that are reading."""
-        tasks = [task for task in self.running.values() if task.ready]
+        tasks = [task for task in self.running.values() if task.lacking is None]
         chunks = [Chunk(task, 1) for task in tasks if task.pending == 1]
         if len(chunks) == len(tasks):
             return chunks

@@ -44,7 +44,7 @@ def with_images(messages: Any, opener: Opener) -> Any:
 
     def opened(part: object) -> object:
         if not is_image_part(part):
-            return {"type": "text", "text": part} if isinstance(part, str) else part
+            return part
         name = f"image {next(numbers)}"
         return image_part(opener(source_of(part, name), name))
 

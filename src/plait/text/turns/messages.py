@@ -127,7 +127,8 @@ def _text(content: str | list[Any] | Json, number: int, image: str | None) -> st
         return content
     texts: list[str] = []
     after_text = False
-    for part in content if isinstance(content, list) else [content]:
+    for item in content if isinstance(content, list) else [content]:
+        part: Any = {"type": "text", "text": item} if isinstance(item, str) else item
         kind = part.get("type") if isinstance(part, dict) else None
         if not isinstance(kind, str) or (kind in ("text", "refusal") and not isinstance(part.get(kind), str)):
             raise InputError(
