@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from plait.engine.chat import Prompter
 from plait.engine.grammar.matcher import Compiler
+from plait.engine.images import Eyes
 from plait.engine.options import SamplingOptions
 from plait.text.chat import ChatTemplate
 from plait.text.tokenizer import Tokenizer
@@ -76,7 +77,7 @@ class Bench:
         marks = ends | (set(MARK.findall(source + "<|constrain|>")) if controls else set())
         self.name, self.ends = name, {*ends, "</s>"}
         self.tokenizer = Tokenizer.from_gguf(byte_metadata(("<s>", "</s>", *sorted(marks - {"</s>"}))))
-        self.prompter = Prompter(ChatTemplate(self.tokenizer, source))
+        self.prompter = Prompter(ChatTemplate(self.tokenizer, source), Eyes(lambda: None, None, "no images"))
         self.compiler = Compiler(self.tokenizer, self.tokenizer.size)
 
     def prompt(self, thinking=False, tools=TOOLS, **chat):
@@ -200,6 +201,14 @@ def test_reasoning_that_a_template_asks_for_but_does_not_render(name, turn):
     model = bench(name, True)
     assert parsed(model.prompt(True), turn) == ("Hm.", "Yes.", [])
     assert model.accepts(model.prompt(True), turn)
+
+
+def test_granite_may_open_its_calls_with_plain_text():
+    model = bench("ibm-granite-granite-3.3-2B-Instruct", True)
+    turn = '<tool_call>[{"name": "now", "arguments": {}}]'
+    assert [name for name, _ in parsed(model.prompt(), turn)[2]] == ["now"]
+    assert model.accepts(model.prompt(), turn)
+    assert not model.accepts(model.prompt(), turn.replace("now", "other"))
 
 
 @each_template

@@ -161,7 +161,15 @@ CALL_FORMATS = (
         close="<｜tool▁calls▁end｜>",
     ),
     Calls(("<|tool_call>",), "<|tool_call>call:NAME", "<tool_call|>", quote='<|"|>', prose=False),
-    Calls(("<|tool_call|>",), _NAMED, "}", open="<|tool_call|>\n[\n", separator=",\n", close="\n]"),
+    Calls(
+        ("<|tool_call|>", "<tool_call>"),
+        _NAMED,
+        "}",
+        open="<|tool_call|>\n[\n",
+        separator=",\n",
+        close="\n]",
+        aliases=("<tool_call>\n[\n" + _NAMED,),  # what Granite 3.1 writes, whatever its template asks for
+    ),
     Calls(
         ("<|START_ACTION|>",),
         '{"tool_call_id": "ID", "tool_name": "NAME", "parameters": ',
