@@ -59,7 +59,7 @@ def test_llama_vim(coder):
     [
         {"samplers": "edkypmxt", "dynatemp_range": 0, "dynatemp_exponent": 1, "dry_penalty_last_n": -1},
         {"samplers": ["top_k", "tfs_z", "typical_p", "top-p", "min_p", "temperature"], "n_probs": 0, "image_data": []},
-        {"reasoning_format": "none", "return_progress": True, "sse_ping_interval": 1, "speculative.type": "none"},
+        {"reasoning_format": "none", "stop": [None], "sse_ping_interval": 1, "speculative.type": "none"},
         {"chat_id": "a", "stream_response": True, "num_ctx": 2048, "num_keep": 24, "tool_servers": []},
     ],
     ids=["llama-server's page", "an older page", "a newer page", "Open WebUI"],
@@ -120,4 +120,5 @@ def test_a_model_says_why_it_cannot_answer_on_a_route(serve, tiny, coder):
             answer = server.post(path, body)
             assert answer.status == 400 and cause in answer.json["error"]["message"], path
         assert {server.get(path).status for path in ("/props", "/metrics", "/v1/models", "/")} == {200}
+    assert encoder.post("/embedding", {"input": "Hi", "encoding_format": "float"}).status == 200
     assert {coder.post(path, body).status for path, body in texts.items()} == {200}

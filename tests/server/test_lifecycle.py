@@ -100,10 +100,10 @@ def test_a_second_interrupt_does_not_wait(tiny):
 def test_clients_that_stall_are_dropped_and_do_not_hold_up_sigterm(tiny):
     with Server(tiny("llama").folder, "-t", 1, "-c", 200_000, "--timeout", 1) as server:
         slow = server.send("POST", PATH, b"{", {"Content-Length": "100"})
-        # Both responses are more than the system's socket buffers hold.
+        # Both responses are more than the system's socket buffers hold; each of the 40 answers repeats the stops.
         stream = server.send("POST", "/completion", ENDLESS | {"stream": True, "n_probs": 100})
-        whole = server.send("POST", "/tokenize", {"content": "<|endoftext|>" * 300_000, "with_pieces": True})
-        server.wait_for(requests_processing=1)
+        whole = server.send("POST", "/completion", {"prompt": "a", "n_predict": 1, "n": 40, "stop": ["x" * 1024] * 256})
+        server.wait_for(requests_total=2)
         server.process.terminate()
         assert server.process.wait(60) == 0
         assert read(slow).status == 408

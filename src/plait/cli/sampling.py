@@ -11,6 +11,8 @@ from plait.engine.options import SamplingOptions
 # The option, its type, its flags beyond --the-option, and its help.
 _NUMBERS = (
     ("max_tokens", int, ("-n", "--n-predict", "--predict"), "the most tokens to generate; -1 is no limit"),
+    ("n_indent", int, (), "stop at a line that is indented less than this"),
+    ("t_max_predict_ms", float, (), "stop at the first line break after this many milliseconds"),
     ("seed", int, ("-s",), "makes an answer repeatable; -1 is random"),
     ("temperature", float, ("--temp",), "0 takes the likeliest token"),
     ("top_k", int, (), "keep this many tokens; 0 is off"),

@@ -85,7 +85,7 @@ class Sampled(Body):
             options["seed"] += 2**64
         if "stop" in options:
             stops = options["stop"] if isinstance(options["stop"], list) else [options["stop"]]
-            options["stop"] = [stop for stop in stops if stop != ""]
+            options["stop"] = [stop for stop in stops if stop not in ("", None)]
         if options.get("grammar") == "":
             del options["grammar"]
         if "samplers" in options:

@@ -1,6 +1,6 @@
 """/embedding and /rerank."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
@@ -21,6 +21,7 @@ INT16_PEAK = 32760
 class _Embedding(Body):
     content: Inputs = Field(validation_alias=AliasChoices("content", "input"))
     embd_normalize: int = Field(2, ge=-1, le=64)
+    encoding_format: Literal["float"] = "float"
     truncate: bool = False
     model: Any = None
 
