@@ -4,7 +4,7 @@ from tests.recipes import FIRST_MARKER, WIDTH, Seeing, rope
 
 _ENCODER = {"depth": 3, "num_heads": 2, "intermediate_size": 96, "out_hidden_size": WIDTH}
 # Heads are as wide as the published models'.
-_QWEN2 = {"depth": 2, "num_heads": 2, "embed_dim": 160, "hidden_size": WIDTH, "mlp_ratio": 2}
+_QWEN2 = {"depth": 3, "num_heads": 2, "embed_dim": 160, "hidden_size": WIDTH, "mlp_ratio": 2}
 _QWEN25 = _ENCODER | {"depth": 4, "hidden_size": 160, "intermediate_size": 108, "fullatt_block_indexes": [1, 3]}
 QWEN35 = _ENCODER | {"hidden_size": 288, "num_heads": 4, "num_position_embeddings": 36}
 _QWEN3 = QWEN35 | {"deepstack_visual_indexes": [0, 2]}
