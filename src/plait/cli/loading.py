@@ -40,12 +40,12 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
         "rope.scaling.original_context_length": args.yarn_orig_ctx,
     }
     # In llama.cpp's flags, 0 or -1 asks for the default.
-    return plait.load(
+    model = plait.load(
         args.model,
         mmproj=args.mmproj,
         quant=args.quant,
         threads=None if args.threads in (0, -1) else args.threads,
-        device="cpu" if args.device == "none" else args.device,
+        device="cpu" if args.device == "none" or args.gpu_layers == "0" else args.device,
         kv_type=args.cache_type_k,
         context_size=args.ctx_size or None,
         micro_batch=min(args.ubatch_size, args.batch_size or args.ubatch_size),
@@ -54,3 +54,8 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
         overrides={key: value for key, value in rope.items() if value},
         quiet=args.quiet,
     )
+    layers = model.description.layers
+    if model.backend.remote and args.gpu_layers in map(str, range(layers)):
+        model.close()
+        raise UnsupportedError(f"-ngl {args.gpu_layers} is not supported: a GPU takes all {layers} layers or none")
+    return model

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import plait
+from plait.cli import main
 from plait.errors import NoRoomError, PlaitError, UnsupportedError
 from plait.graph import ops
 from plait.quant.layouts import LAYOUTS, Layout
@@ -72,6 +73,16 @@ def test_a_model_that_cannot_fit_is_refused_with_the_numbers(gpu, tiny, monkeypa
     with pytest.raises(NoRoomError, match="its weights take 2 MiB, and 1 MiB can be used"):
         gpu.load(tiny("llama").description.graph())
     assert not gpu.weights.matrices
+
+
+def test_the_command_line_keeps_to_its_bound_on_layers(gpu, tiny, capsys):
+    def run(layers):
+        arguments = ["run", str(tiny("llama").folder), "a", "--raw", "-n", "1", "--device", "cuda", "-ngl", layers]
+        return main(arguments), capsys.readouterr().err
+
+    assert run("99")[0] == run("0")[0] == 0
+    status, message = run("2")
+    assert status and "all 3 layers or none" in message
 
 
 def test_running_out_of_memory_is_one_line(gpu):

@@ -7,12 +7,15 @@ import pytest
 
 import plait
 from plait.graph.ops import Node
+from plait.models.vision import stage
 from plait.runtime.context import Context
+from plait.runtime.stages import Runner
 from tests.backends.cuda.conftest import REAL
 from tests.models import running
 from tests.models import test_conformance as conformance
 from tests.models.running import TOLERANCE, batch, every_row, tokens
-from tests.tiny import RECIPES, nmse
+from tests.models.vision.seeing import Seer, picture
+from tests.tiny import RECIPES, VISION, nmse
 
 pytestmark = pytest.mark.gpu
 
@@ -96,6 +99,17 @@ def test_a_sequence_moves_between_backends_through_its_file(gpu, small, tmp_path
         expected = cpu.decode(batch({"tokens": ids[35:]})).logits
         assert nmse(found, expected[:3]) <= TOLERANCE
         assert nmse(cpu.decode(batch({"tokens": ids[38:], "seq": 1})).logits, expected[3:]) <= TOLERANCE
+
+
+@pytest.mark.skipif(not REAL, reason="an encoder takes the interpreter most of a minute, and has no ops of its own")
+@pytest.mark.parametrize("name", VISION)
+def test_vision_encoders_match_the_cpu(gpu, tiny, monkeypatch, name):
+    seer = Seer(tiny(name).folder)
+    image = picture(*VISION[name].sizes[0])
+    # Little enough that a tile is taken in pieces.
+    monkeypatch.setattr(stage, "STEP_WORK", 3 * 10**7)
+    found = [seer.encoder.encode(tile, Runner(gpu)) for tile in seer.encoder.tiles(image)]
+    assert nmse(np.concatenate(found), np.concatenate(seer.rows(image))) <= TOLERANCE / 10
 
 
 def test_sampling_from_a_shortlist_gives_the_tokens_that_whole_logits_do(gpu, small, monkeypatch):

@@ -1,4 +1,4 @@
-"""How products and attention are cut into blocks of threads. The numbers were tuned on Hopper."""
+"""How products and attention are cut into blocks of threads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,6 @@ class ProductTile:
     stages: int
     warps: int
     prefetch: int = 0  # records
-    early: int = 1
 
 
 @dataclass(frozen=True)

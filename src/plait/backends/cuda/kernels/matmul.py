@@ -35,7 +35,7 @@ def product(
 
 
 @triton.jit
-def prefetch(records: tl.tensor, F: tl.constexpr, count: tl.tensor) -> None:
+def _prefetch(records: tl.tensor, F: tl.constexpr, count: tl.tensor) -> None:
     """Start bringing records into the cache, which keeps memory busy while the kernels before this one finish."""
     size = count * (F.record * records.dtype.element_ty.primitive_bitwidth // 8)
     text: tl.constexpr = (
@@ -73,23 +73,18 @@ def multiply(
     outputs = tl.multiple_of(start, PANEL) + tl.arange(0, T.outputs)
     part = tl.program_id(2)
     first, last = part * CHUNKS // OUT.parts, (part + 1) * CHUNKS // OUT.parts
-    if overlaps() and T.prefetch:
-        prefetch(
-            matrix + (start // PANEL * CHUNKS + first).to(tl.int64) * F.record, F, tl.minimum(last - first, T.prefetch)
-        )
     if overlaps():
-        if T.early == 2:
-            tl.extra.cuda.gdc_launch_dependents()
+        if T.prefetch:
+            records = matrix + (start // PANEL * CHUNKS + first).to(tl.int64) * F.record
+            _prefetch(records, F, tl.minimum(last - first, T.prefetch))
+        # The reverse of `take_turn`, so that no more than one product waits on the device.
         tl.extra.cuda.gdc_wait()
-        if T.early == 1:
-            tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_launch_dependents()
 
     row = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
     # A tall tile may reach past a matrix's last panel.
     stored = outputs % (tl.cdiv(height, PANEL) * PANEL) if T.outputs > PANEL else outputs
     total = product(matrix, F, stored, start_of(x, X, row), row < rows, X.width, first, last, T.stages)
-    if overlaps() and T.early == 0:
-        tl.extra.cuda.gdc_launch_dependents()
     if biases is not None:
         total += tl.load(bias + outputs, (outputs < height) & (part == 0), 0.0)[:, None]
     columns = part * OUT.stride + tl.program_id(1) * T.outputs + tl.arange(0, T.outputs)
