@@ -15,7 +15,7 @@ run: $(STAMP)-base
 	@$(BIN)/plait run "$$MODEL" "$$PROMPT" $(ARGS) < /dev/null
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: $(STAMP)-dev
 	$(BIN)/ruff check .
