@@ -35,6 +35,7 @@ def test_mistakes_take_one_line(command, tiny, llama, photos):
     assert command("run", seeing, "Hi", "--image", photos[1]).refused("b.jpg is damaged")
     assert command("run", seeing, "Hi", "--image", "no such.png").refused("cannot read no such.png")
     assert command("run", seeing, "Hi", "--mmproj", "none.gguf").refused("none.gguf")
+    assert command("run", seeing, "Hi", "--image-max-tokens", 64).refused("image_max_tokens is not supported")
 
 
 def test_paths_as_people_type_or_drag_them(photos):

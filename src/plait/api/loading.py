@@ -26,6 +26,7 @@ def load(
     source: str | os.PathLike[str],
     *,
     mmproj: str | os.PathLike[str] | None = None,
+    image_max_tokens: int | None = None,
     quant: str | None = None,
     threads: int | None = None,
     device: str = "cpu",
@@ -41,6 +42,7 @@ def load(
 
     Args:
         mmproj: The GGUF file of a vision encoder. By default, the one beside a GGUF model or in its repository.
+        image_max_tokens: The most rows that a picture becomes, for Qwen-VL and GLM-4V. By default, the model's own.
         quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
         threads: By default, one for each core that the process may use.
         device: "cpu", or an NVIDIA GPU as "cuda" or "cuda:N".
@@ -64,12 +66,13 @@ def load(
         chat_template,
         quiet,
     )
+    image_rows = None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1)
     recode = None if quant is None else quantizer(quant)
     backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else notice)
     checkpoint = open_checkpoint(source, screen=recognise)
     description = describe(checkpoint, recode=recode, overrides=overrides)
     backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
-    eyes = _eyes(checkpoint, description, backend, mmproj, recode)
+    eyes = _eyes(checkpoint, description, backend, mmproj, recode, image_rows)
     return Model(checkpoint, description, backend, eyes, setup)
 
 
@@ -79,8 +82,9 @@ def _eyes(
     backend: Backend,
     mmproj: str | os.PathLike[str] | None,
     recode: Recode | None,
+    image_rows: int | None,
 ) -> Eyes:
-    """An encoder that was named is checked now. Any other waits for the first picture, so text alone pays nothing."""
+    """An encoder that was named or limited is checked now. Any other waits for the first picture: text pays nothing."""
 
     def find() -> "Vision | None":
         from plait.formats.mmproj import open_mmproj
@@ -95,8 +99,11 @@ def _eyes(
         return find_vision(checkpoint, description, mmproj, recode=recode)
 
     advice = "; if it has an mmproj file, name that with --mmproj" if checkpoint.kind == "gguf" else ""
-    eyes = Eyes(find, backend, f"{checkpoint.name} reads no images: plait finds no vision encoder for it{advice}")
-    if mmproj is not None:
+    lack = f"{checkpoint.name} reads no images: plait finds no vision encoder for it{advice}"
+    eyes = Eyes(find, backend, lack if image_rows is None else f"image_max_tokens is set, but {lack}")
+    if image_rows is not None:
+        eyes.vision.limit(image_rows)
+    elif mmproj is not None:
         _ = eyes.vision
     return eyes
 

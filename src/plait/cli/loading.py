@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
     add("-mm", "--mmproj", metavar="FILE", help="a GGUF model's vision encoder (default: the one beside it)")
+    add("--image-max-tokens", type=int, metavar="N", help="the most for a picture (default: the model's own)")
     add("--quant", metavar="TYPE", help="quantize float weights as they load: Q8_0 or Q4_0")
     add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
     add("-dev", "--device", default="cpu", help="cpu (default), cuda or cuda:N")
@@ -43,6 +44,7 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
     model = plait.load(
         args.model,
         mmproj=args.mmproj,
+        image_max_tokens=None if args.image_max_tokens in (0, -1) else args.image_max_tokens,
         quant=args.quant,
         threads=None if args.threads in (0, -1) else args.threads,
         device="cpu" if args.device == "none" or args.gpu_layers == "0" else args.device,

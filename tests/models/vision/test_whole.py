@@ -12,6 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+import plait
 from plait.backends.cpu.backend import CpuBackend, CpuPlan
 from plait.errors import FileError, UnsupportedError
 from plait.formats import open_checkpoint
@@ -103,6 +104,37 @@ def test_no_step_of_a_large_picture_passes_the_bound_on_work(tiny, monkeypatch, 
         encoder.encode(tile, Runner(backend, lambda: pauses.append(len(work))))
     assert pauses == list(range(len(work)))
     assert max(work) <= stage.STEP_WORK < sum(work) / 10
+
+
+@pytest.mark.parametrize(("name", "cell_pixels"), [("qwen2vl", 28**2), ("qwen35", 32**2), ("glm4v", 2 * 28**2)])
+def test_image_max_tokens_is_transformers_max_pixels(tiny, name, cell_pixels):
+    image, processor = picture(330, 190), tiny(name).processor.image_processor
+    size = {"shortest_edge": cell_pixels, "longest_edge": 12 * cell_pixels}
+    grid = processor([image], size=size, return_tensors="pt")["image_grid_thw"]
+    with plait.load(tiny(name).gguf, image_max_tokens=12) as model:
+        assert model.generate([image], max_tokens=1).usage.image_tokens == grid.prod() // 4 == 8
+
+
+def test_no_picture_passes_image_max_tokens(tiny):
+    vision = Seer(tiny("qwen2vl").folder).vision
+
+    @settings(derandomize=True, max_examples=300, deadline=None)
+    @given(SIDES, SIDES, st.integers(5, 100))
+    # transformers makes these 9 and 22 cells.
+    @example(10, 10, 5)
+    @example(3000, 30, 5)
+    def check(width, height, most):
+        vision.limit(most)
+        (grid,) = vision.encoder.layout(width, height)
+        assert 1 <= grid.cells <= most
+
+    check()
+
+
+@pytest.mark.parametrize(("name", "most"), [("idefics3", 64), ("llama", 64), ("qwen2vl", 0), ("qwen2vl", 10**6)])
+def test_an_image_max_tokens_that_cannot_be_kept_is_refused(tiny, name, most):
+    with pytest.raises(plait.PlaitError, match="image_max_tokens"):
+        plait.load(tiny(name).folder, image_max_tokens=most)
 
 
 def test_older_processors_name_their_bounds_in_pixels(tiny, tmp_path):

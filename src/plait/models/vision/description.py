@@ -16,6 +16,7 @@ from plait.models.hf.source import Draft
 from plait.models.hf.translate import rename
 from plait.models.vision.families import VISION_FAMILIES
 from plait.models.vision.family import Parts
+from plait.models.vision.whole import WholePicture
 from plait.models.weights import Recode, Weights
 
 # The tensors' shapes say these, and converters have written them wrongly.
@@ -44,6 +45,15 @@ class Vision:
         idle = (*self.family.idle, *_AUDIO)
         if unused := [name for name in weights.stored if name not in weights.taken and not name.startswith(idle)]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.family.projector} encoder")
+
+    def limit(self, tokens: int) -> None:
+        """Resize each picture to at most this many rows. Call it before the first picture."""
+        if not isinstance(self.encoder, WholePicture):
+            raise UnsupportedError(
+                f"image_max_tokens is not supported by the {self.family.projector} encoder, whose tiles have a fixed "
+                "size; it is for Qwen-VL and GLM-4V"
+            )
+        self.encoder.limit(tokens)
 
     def check_fits(self, model: Description) -> None:
         if self.encoder.width != model.input_width:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from plait.errors import FileError
+from plait.errors import FileError, InputError
 from plait.graph.ops import require
 from plait.graph.step import Ints
 from plait.media.pixels import resize
@@ -53,19 +53,30 @@ class WholePicture:
         # llama.cpp's converter leaves the bounds out, and these are the ones that it then uses.
         self._most = settings.integer(MOST_PIXELS, 4096 * self.cell**2, high=_PIXEL_LIMIT)
         self._fewest = settings.integer(FEWEST_PIXELS, min(8 * self.cell**2, self._most), high=self._most)
+        self._strict = False
         self.merged = MERGE**2 * vit.width
+
+    def limit(self, cells: int) -> None:
+        """Replace the upper bound with one that holds even where transformers' rounding would pass it."""
+        if cells > (most := _PIXEL_LIMIT // self.cell**2):
+            raise InputError(f"image_max_tokens may be at most {most} for this model, not {cells}")
+        self._most, self._strict = cells * self.cell**2, True
+        self._fewest = min(self._fewest, self._most)
 
     def grid(self, width: int, height: int) -> Grid:
         """The nearest whole number of cells each way, scaled into the bounds with the rounding of transformers."""
         cell, sides = self.cell, (height, width)
         counts = [round(side / cell) for side in sides]
+        shrink = math.sqrt(height * width / self._most)
+        largest = [max(math.floor(side / shrink / cell), 1) for side in sides]
         if math.prod(counts) * cell**2 > self._most:
-            shrink = math.sqrt(height * width / self._most)
-            counts = [max(math.floor(side / shrink / cell), 1) for side in sides]
+            counts = largest
         elif math.prod(counts) * cell**2 < self._fewest:
             grow = math.sqrt(self._fewest / (height * width))
             counts = [math.ceil(side * grow / cell) for side in sides]
-        if max(sides) > _THINNEST * min(sides):
+            if self._strict and math.prod(counts) * cell**2 > self._most:
+                counts = largest
+        if self._strict or max(sides) > _THINNEST * min(sides):
             # The short side cannot shrink below one cell, so the long one must keep the bound.
             counts = [min(count, max(self._most // cell**2, 1)) for count in counts]
         return Grid(*counts)
