@@ -95,6 +95,8 @@ def test_bad_pictures_are_named(seer, server):
         (seer, [URL, URL[:300]], "image 2 is damaged"),
         (seer, ["data:image/png;base64,!"], "base64 is damaged"),
         (seer, [f"data:;base64,{b64encode(png_header(20_000, 20_000)).decode()}"], "20000 by 20000"),
+        # These have no pixels, so decoding one would be another error.
+        (seer, [f"data:;base64,{b64encode(png_header(8000, 8000)).decode()}"] * 32, "the prompt's images take"),
         (seer, [URL] * 33, "at most 32 images"),
     ]:
         for path, body in bodies(*urls).items():

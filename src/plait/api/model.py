@@ -19,7 +19,7 @@ from plait.engine.prompt import Prompt, PromptLike, prompt_parts, with_tiles
 from plait.engine.request import Request
 from plait.engine.results import Reply
 from plait.engine.waiting import Stream, complete
-from plait.errors import FileError, InputError, PlaitError, UnsupportedError
+from plait.errors import ContextLengthError, FileError, InputError, PlaitError, UnsupportedError
 from plait.formats import Checkpoint
 from plait.media.picture import Picture
 from plait.models import Description
@@ -103,6 +103,13 @@ class Model:
     def check_images(self, images: Iterable[object]) -> None:
         """Raise what a prompt with these pictures would."""
         _each("images", images, lambda image: self._eyes.look(Picture.of(image)))
+
+    def check_room(self, pictures: Iterable[Picture]) -> None:
+        """Raise if their headers show that one prompt cannot hold these pictures, which saves decoding them."""
+        if (rows := sum(map(self._eyes.fewest_rows, pictures))) > self.context_size:
+            raise ContextLengthError(
+                f"the prompt's images take {rows} tokens, but the context holds {self.context_size}"
+            )
 
     @property
     def defaults(self) -> SamplingOptions:

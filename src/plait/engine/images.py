@@ -105,6 +105,12 @@ class Eyes:
         except PlaitError:
             return False
 
+    def fewest_rows(self, picture: Picture) -> int:
+        """What the picture takes at least, whichever way up it is. Nothing is decoded."""
+        encoder, size = self.vision.encoder, picture.stored_size()
+        layouts = encoder.layout(*size), encoder.layout(*size[::-1])
+        return min(sum(piece.cells for piece in layout if not isinstance(piece, str)) for layout in layouts)
+
     def look(self, picture: Picture) -> Sight:
         """Whatever is wrong with the picture is raised here."""
         vision = self.vision

@@ -40,23 +40,36 @@ _UPRIGHT = {
 
 def decode(data: bytes, name: str = "the image") -> Image.Image:
     """The file's picture, or an animation's first frame, as `plain_rgb` leaves it."""
+    return plain_rgb(_opened(data, name), name)
+
+
+def stored_size(data: bytes, name: str) -> tuple[int, int]:
+    """From the header alone, so EXIF may yet swap the sides."""
+    return _checked_size(_opened(data, name), name)
+
+
+def _opened(data: bytes, name: str) -> Image.Image:
     reader = next((reader for magic, reader in _READERS if data.startswith(magic)), None)
     if reader is None:
         raise FileError(f"{name} is {'not a JPEG, PNG, WebP, GIF, BMP or TIFF picture' if data else 'empty'}")
     try:
-        image = reader(BytesIO(data))
+        return reader(BytesIO(data))
     except Exception as error:
         raise _unreadable(name, error) from None
-    return plain_rgb(image, name)
 
 
-def plain_rgb(image: Image.Image, name: str = "the image") -> Image.Image:
-    """Turned as its EXIF says, in 8-bit RGB, and on white where it was transparent. This may be `image` itself."""
+def _checked_size(image: Image.Image, name: str) -> tuple[int, int]:
     width, height = image.size
     if not 0 < width * height <= MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise InputError(
             f"{name} is {width} by {height} pixels; a picture may have 1 to {MAX_PIXELS:,}, and {MAX_SIDE:,} on a side"
         )
+    return width, height
+
+
+def plain_rgb(image: Image.Image, name: str = "the image") -> Image.Image:
+    """Turned as its EXIF says, in 8-bit RGB, and on white where it was transparent. This may be `image` itself."""
+    _checked_size(image, name)
     # Decoders raise errors of a dozen types.
     try:
         image.load()

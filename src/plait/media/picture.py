@@ -67,6 +67,12 @@ class Picture:
         except binascii.Error:
             raise refusal from None
 
+    def stored_size(self) -> tuple[int, int]:
+        """Without decoding, so the sides may be the other way round in `pixels`."""
+        from plait.media.decode import stored_size
+
+        return stored_size(self._content, self._name) if isinstance(self._content, bytes) else self._content.size
+
     def pixels(self) -> "Image":
         """Upright 8-bit RGB. A file is decoded each time, as its pixels can take a thousand times its room."""
         from plait.media.decode import decode

@@ -16,6 +16,7 @@ from plait.engine.embedding import Floats, packs
 from plait.engine.options import SamplingOptions
 from plait.engine.request import Request
 from plait.errors import ContextLengthError, InputError
+from plait.media.parts import with_images
 from plait.media.picture import Picture
 from plait.runtime.checks import whole
 from plait.server.generation import Generation
@@ -119,12 +120,14 @@ class Service:
         if options.get("logprobs") is not None:
             whole("the number of log-probabilities", options["logprobs"], 0, MAX_LOGPROBS)
         prompts = [opened(prompt) if isinstance(prompt, Chat) else prompt for prompt in job.prompts]
-        parts = (part for prompt in prompts if isinstance(prompt, list) for part in prompt)
-        whole("the number of images", sum(isinstance(part, Picture) for part in parts), 0, MAX_IMAGES)
+        pictures = [_pictures(prompt) for prompt in prompts]
+        whole("the number of images", sum(map(len, pictures)), 0, MAX_IMAGES)
         context = self.model.context_size
         if (size := max(map(_size, prompts))) > max(context * CHARACTERS_PER_TOKEN, CHARACTERS_ALWAYS_READ):
             raise ContextLengthError(f"the prompt has {size} characters or ids, but the context holds {context} tokens")
         checked = self.model.options(options)
+        for together in pictures:
+            self.model.check_room(together)
         requests = [
             self._chat_request(prompt, checked) if isinstance(prompt, Chat) else self.model.request(prompt, checked)
             for prompt in prompts
@@ -141,6 +144,14 @@ class Service:
                 raise InputError('reasoning_format "none" cannot be used with tools or a reasoning budget')
             request.reader, request.special = None, True
         return request
+
+
+def _pictures(prompt: object) -> list[Picture]:
+    """Those of an opened chat, or of a list of parts."""
+    parts = list(prompt) if isinstance(prompt, list) else []
+    if isinstance(prompt, Chat):
+        with_images(prompt.messages, lambda picture, _: parts.append(picture))
+    return [part for part in parts if isinstance(part, Picture)]
 
 
 def _size(prompt: object) -> int:
