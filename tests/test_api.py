@@ -26,7 +26,7 @@ def test_every_public_name_resolves():
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("device", "cuda", "device 'cuda' is not supported"),
+        ("device", "tpu", "device 'tpu' is not supported"),
         ("quant", "Q3", "Q8_0, Q4_0"),
         ("kv_type", "Q4_0", "kv_type"),
         ("threads", "2", "threads"),
