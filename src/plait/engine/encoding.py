@@ -18,7 +18,7 @@ class _DroppedError(Exception):
 
 
 class _Job:
-    """An encoder as a coroutine. Its thread decodes and resizes freely, but uses the backend only inside `advance`."""
+    """An encoder as a coroutine. Its thread decodes and resizes freely, but runs steps only inside `advance`."""
 
     def __init__(self, sight: Sight) -> None:
         self.outcome: Encoded | BaseException | None = None

@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
+from plait.errors import UnsupportedError
+from plait.quant.layouts import F16, Q8_0, Layout
+
 # Rows in a page.
 PAGE = 32
+KV_TYPES = (F16, Q8_0)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,15 @@ class Paged:
     def stored_widths(self) -> tuple[int, int]:
         """The numbers kept for a head's keys and for its values."""
         return self.key_width, 0 if self.latent else self.value_width
+
+    def check_type(self, kv_type: Layout) -> None:
+        """Refuse a type that cannot hold these keys and values."""
+        if kv_type not in KV_TYPES:
+            raise UnsupportedError(f"keys and values cannot be kept as {kv_type}")
+        for width in (self.key_width, self.value_width):
+            if width % kv_type.block:
+                needs = f"heads whose width is a multiple of {kv_type.block}"
+                raise UnsupportedError(f"kv_type {kv_type} needs {needs}, and this model's are {width} wide")
 
 
 @dataclass(frozen=True)

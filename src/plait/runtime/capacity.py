@@ -4,14 +4,13 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from plait.errors import InputError, NoRoomError, UnsupportedError
-from plait.graph.state import PAGE, Paged, Recurrent, State
+from plait.errors import InputError, NoRoomError
+from plait.graph.state import KV_TYPES, PAGE, Paged, Recurrent, State
 from plait.memory.keeper import Allowance
 from plait.memory.ledger import spare_pages
 from plait.memory.trail import MAX_SNAPSHOTS, Reach, pages_for
-from plait.quant.layouts import F16, Q8_0, Layout
+from plait.quant.layouts import Layout
 
-KV_TYPES = (F16, Q8_0)
 # A decode reads one slot and writes another.
 MIN_SLOTS = 2
 # More than any context can use.
@@ -24,10 +23,8 @@ def kv_layout(kv_type: str | Layout, states: Sequence[State]) -> Layout:
     if layout is None:
         raise InputError(f"kv_type must be {' or '.join(map(str, KV_TYPES))}, not {kv_type!r}")
     for state in states:
-        for width in (state.key_width, state.value_width) if isinstance(state, Paged) else ():
-            if width % layout.block:
-                needs = f"heads whose width is a multiple of {layout.block}"
-                raise UnsupportedError(f"kv_type {layout} needs {needs}, and this model's are {width} wide")
+        if isinstance(state, Paged):
+            state.check_type(layout)
     return layout
 
 

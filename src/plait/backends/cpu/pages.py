@@ -6,16 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.backends.cpu import system
-from plait.errors import UnsupportedError
 from plait.graph.state import PAGE, Paged, Recurrent
-from plait.quant.layouts import F16, Q8_0, Layout
+from plait.quant.layouts import Layout
 
 
 class Pages:
     def __init__(self, state: Paged, capacity: int, kv_type: Layout) -> None:
-        widths = (state.key_width, state.value_width)
-        if kv_type not in (F16, Q8_0) or any(width % kv_type.block for width in widths):
-            raise UnsupportedError(f"cannot keep keys {widths[0]} wide and values {widths[1]} wide as {kv_type}")
+        state.check_type(kv_type)
         self.capacity, self.kv_type = capacity, kv_type
         shapes = [(state.heads, capacity, PAGE * kv_type.row_bytes(width)) for width in state.stored_widths]
         self.keys, self.values = (system.reserve(a * b * c, dense=False).reshape(a, b, c) for a, b, c in shapes)

@@ -7,16 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from plait.errors import UnsupportedError
 from plait.graph.state import PAGE, Paged, Recurrent, State
 from plait.quant.layouts import F16, Q8_0, Layout
 
 
 class Pages:
     def __init__(self, state: Paged, capacity: int, kv_type: Layout, place: torch.device) -> None:
-        widths = (state.key_width, state.value_width)
-        if kv_type not in (F16, Q8_0) or any(width % kv_type.block for width in widths):
-            raise UnsupportedError(f"cannot keep keys {widths[0]} wide and values {widths[1]} wide as {kv_type}")
+        state.check_type(kv_type)
         self.width = state.heads * sum(state.stored_widths)
         dtype = torch.float16 if kv_type == F16 else torch.int8
         self.codes = torch.empty((capacity, PAGE * self.width), dtype=dtype, device=place)
