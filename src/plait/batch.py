@@ -1,13 +1,14 @@
 """A batch: spans of token rows or embedding rows, for any number of sequences."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from plait.adapter import Adapter, Mix
 from plait.errors import BatchError
 
 Outputs = Literal["last", "first", "all", "none"]
@@ -29,6 +30,7 @@ class Span:
     positions: NDArray[np.int32] | None  # [rows, 4]
     tags: NDArray[np.int32] | None  # [rows]
     snapshots: tuple[int, ...] | Literal["all"] = ()  # counts of its rows, ascending
+    adapters: Mix | None = None  # never an empty one
 
 
 class Batch:
@@ -50,6 +52,7 @@ class Batch:
         positions: ArrayLike | None = None,
         tags: ArrayLike | None = None,
         snapshots: ArrayLike | Literal["all"] | None = None,
+        adapters: Mapping[Adapter, float] | Mix | None = None,
     ) -> None:
         """Append a span, copying its data. What depends on the model or on its memory is checked by `decode`.
 
@@ -63,6 +66,7 @@ class Batch:
             tags: One for each row or one for all, such as BERT's token types.
             snapshots: Where a windowed or recurrent model must be able to cut the sequence later: after so many of
                 the span's rows, for each number in a list; or "all", for every row until the sequence's next decode.
+            adapters: The adapters that these rows are computed with, each with its scale.
         """
         try:
             ids = None if tokens is None else _token_ids(tokens)
@@ -76,11 +80,11 @@ class Batch:
             axes = None if positions is None else _positions(positions, rows)
             marks = None if tags is None else _tags(tags, rows)
             kept = () if snapshots is None else _snapshots(snapshots, rows, causal is None or bool(causal))
+            mix = adapters if adapters is None or isinstance(adapters, Mix) else Mix(adapters)
         except BatchError as problem:
             raise BatchError(f"span {len(self.spans)}: {problem}") from None
-        self.spans.append(
-            Span(rows, ids, vectors, seqs, outputs, None if causal is None else bool(causal), axes, marks, kept)
-        )
+        causal = None if causal is None else bool(causal)
+        self.spans.append(Span(rows, ids, vectors, seqs, outputs, causal, axes, marks, kept, mix or None))
 
     @property
     def rows(self) -> int:
