@@ -25,12 +25,15 @@ def random_weights(layout, rows, width, rng, fill=None):
         raw = rng.integers(0, 256, (rows, width // layout.block, layout.block_bytes), np.uint8)
         if fill is not None:
             raw[:] = fill
-        for offset in {layout.d, layout.m} - {None}:
+        for place in {layout.d, layout.m} - {None}:
+            halves = rng.normal(0, 0.01, raw.shape[:2]).astype(np.float16).view(np.uint16)
             if layout.exponent:
-                raw[..., offset] = rng.integers(118, 124, raw.shape[:2])
+                raw[..., place] = rng.integers(118, 124, raw.shape[:2])
+            elif isinstance(place, int):
+                raw[..., place : place + 2] = halves[..., None].view(np.uint8)
             else:
-                halves = rng.normal(0, 0.01, (*raw.shape[:2], 1)).astype(np.float16)
-                raw[..., offset : offset + 2] = halves.view(np.uint8)
+                for index, (byte, _, _) in enumerate(place):
+                    raw[..., byte] = raw[..., byte] & 0xF | (halves >> 4 * index & 0xF) << 4
         raw = raw.reshape(rows, -1)
     return tensor_of(layout, raw, width), gguf.quants.dequantize(raw, kind)
 

@@ -2,6 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
+from plait.backends.cpu.decode import decoded
 from plait.backends.cpu.encode import encoded
 from plait.backends.cpu.kernels.encode import TARGETS
 from plait.errors import UnsupportedError
@@ -13,7 +14,7 @@ from tests.backends.ops import check_padded_lookup, random_weights, rows_in, run
 
 def width_for(layout):
     """More than one chunk, and as ragged as the type allows."""
-    return {1: 301, 32: 352, 256: 512}[layout.block]
+    return {1: 301, 32: 352, 64: 320, 256: 512}[layout.block]
 
 
 def as_int8(x):
@@ -56,6 +57,12 @@ def test_lookup_matches_gguf_and_leaves_embedding_rows_unscaled(cpu, layout):
     found = runner(cpu, ops.Lookup(table, scale=2))(x, tokens=[*tokens, -4])
     np.testing.assert_array_equal(found[:41], 2 * values[tokens])
     np.testing.assert_array_equal(found[41], x[3])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_decoding_gives_ggufs_values(layout):
+    tensor, values = random_weights(layout, 9, width_for(layout), np.random.default_rng(3))
+    np.testing.assert_array_equal(decoded(tensor).floats(), values)
 
 
 @pytest.mark.parametrize("width", [45, 64])

@@ -13,26 +13,12 @@ SCALARS = MappingProxyType(
 # Enough to list a file's tensors, and to refuse them by name.
 _NAMED_ONLY = (
     Layout("Q8_1", 9, 32, 40),
-    Layout("Q2_K", 10, 256, 84),
-    Layout("Q3_K", 11, 256, 110),
     Layout("Q8_K", 15, 256, 292),
-    Layout("IQ2_XXS", 16, 256, 66),
-    Layout("IQ2_XS", 17, 256, 74),
-    Layout("IQ3_XXS", 18, 256, 98),
-    Layout("IQ1_S", 19, 256, 50),
-    Layout("IQ4_NL", 20, 32, 18),
-    Layout("IQ3_S", 21, 256, 110),
-    Layout("IQ2_S", 22, 256, 82),
-    Layout("IQ4_XS", 23, 256, 136),
     Layout("I8", 24, 1, 1),
     Layout("I16", 25, 1, 2),
     Layout("I32", 26, 1, 4),
     Layout("I64", 27, 1, 8),
     Layout("F64", 28, 1, 8),
-    Layout("IQ1_M", 29, 256, 56),
-    Layout("TQ1_0", 34, 256, 54),
-    Layout("TQ2_0", 35, 256, 66),
-    Layout("NVFP4", 40, 64, 36),
     Layout("Q1_0", 41, 128, 18),
 )
 TENSOR_TYPES = MappingProxyType({layout.ggml_type: layout for layout in (*_NAMED_ONLY, *LAYOUTS)})

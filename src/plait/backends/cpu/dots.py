@@ -3,6 +3,7 @@
 from types import MappingProxyType
 
 from plait.backends.cpu.simd import Type, Value, call, i8, i16, i32, u8
+from plait.quant.layouts import Blocks
 
 # The byte shuffle for registers of so many 32-bit lanes.
 _SHUFFLES = MappingProxyType(
@@ -17,13 +18,21 @@ class Dot:
     This is the portable form.
     """
 
-    # Whether codes may be signed bytes, and whether they may use all eight bits.
-    takes_signed = takes_bytes = True
+    takes_signed = True  # whether codes are read as signed bytes
     shuffles = False
 
     def __init__(self, lanes: int, largest: int, start: Value | None = None) -> None:
         self.lanes, self.largest = lanes, largest
         self.sum = None if start is None else start.view(i32)
+
+    @classmethod
+    def suited_to(cls, layout: Blocks) -> "type[Dot]":
+        """The form of this product that is exact for a type's codes."""
+        return cls
+
+    @staticmethod
+    def largest_of(layout: Blocks) -> int:
+        return max(layout.zero, layout.largest_code - layout.zero)
 
     @staticmethod
     def correction(activations: Value, zero: int) -> Value:
@@ -84,34 +93,31 @@ class NeonDot(VnniDot):
 
 
 class Avx2Dot(Dot):
-    """AVX2 multiplies into saturating 16-bit sums of two. Those are added up for as long as the total must fit.
+    """AVX2 multiplies into saturating 16-bit sums of two. Those are added up for as long as the total must fit."""
 
-    A correction is applied in 16 bits too. The additions wrap, so only the corrected total has to fit.
-    """
-
-    takes_signed = takes_bytes = False
+    takes_signed = False
     shuffles = True
 
     def __init__(self, lanes: int, largest: int, start: Value | None = None) -> None:
-        super().__init__(lanes, largest)
-        self.start, self.room = start, 32767 // (2 * 127 * largest)
+        super().__init__(lanes, largest, start)
         self.pairs: Value | None = None
         self.held = 0
 
+    @classmethod
+    def suited_to(cls, layout: Blocks) -> type[Dot]:
+        if not _room(layout.largest_code):
+            return Avx2WideDot
+        return Avx2NarrowDot if _room(Dot.largest_of(layout)) >= layout.group // 4 else Avx2Dot
+
     @staticmethod
-    def correction(activations: Value, zero: int) -> Value:
-        pairs = activations.to(i16).view(i32)
-        pairs = (pairs + (pairs >> 16)).to(i16)
-        return (pairs.view(i32).reduce(lambda a, b: (a.view(i16) + b.view(i16)).view(i32)).view(i16) * -zero).view(i32)
+    def largest_of(layout: Blocks) -> int:
+        return layout.largest_code
 
     def add(self, codes: Value, word: Value) -> None:
-        assert self.start is None or self.sum is None, "a corrected sum must fit 16 bits to its end"
-        if self.start is not None and self.pairs is None:
-            self.pairs = self.start.broadcast(codes.lanes).view(i16)
         pairs = self.native("llvm.x86.avx2.pmadd.ub.sw", i16, codes.view(u8), word.broadcast(codes.lanes).view(i8))
         self.pairs = pairs if self.pairs is None else self.pairs + pairs
         self.held += 1
-        if self.held == self.room:
+        if self.held == _room(self.largest):
             self._widen()
 
     def total(self) -> Value:
@@ -124,8 +130,36 @@ class Avx2Dot(Dot):
         self.pairs, self.held = None, 0
 
 
+def _room(largest: int) -> int:
+    """How many sums of two products fit 16 bits."""
+    return 32767 // (2 * 127 * largest)
+
+
+class Avx2NarrowDot(Avx2Dot):
+    """A whole group in 16 bits, its correction too. The additions wrap, so only the corrected total has to fit."""
+
+    def __init__(self, lanes: int, largest: int, start: Value | None = None) -> None:
+        super().__init__(lanes, largest)
+        self.start = start
+
+    largest_of = staticmethod(Dot.largest_of)
+
+    @staticmethod
+    def correction(activations: Value, zero: int) -> Value:
+        pairs = activations.to(i16).view(i32)
+        pairs = (pairs + (pairs >> 16)).to(i16)
+        return (pairs.view(i32).reduce(lambda a, b: (a.view(i16) + b.view(i16)).view(i32)).view(i16) * -zero).view(i32)
+
+    def add(self, codes: Value, word: Value) -> None:
+        if self.start is not None and self.pairs is None:
+            self.pairs = self.start.broadcast(codes.lanes).view(i16)
+        super().add(codes, word)
+
+
 class Avx2WideDot(Dot):
     """For codes that would saturate `Avx2Dot`. Codes and activations are both int16, two to a word."""
+
+    shuffles = True
 
     def add(self, codes: Value, word: Value) -> None:
         operands = (codes.view(i16), word.broadcast(codes.lanes).view(i16))

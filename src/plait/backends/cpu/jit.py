@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -146,3 +147,9 @@ class Jit:
                 draft = Path(folder, name)
                 draft.write_bytes(hashlib.sha256(name.encode() + code).digest() + code)
                 draft.replace(self._folder / name)
+
+
+@cache
+def shared_jit(isa: Isa) -> Jit:
+    """For kernels that belong to no backend."""
+    return Jit(isa)

@@ -10,14 +10,14 @@ when it is compiled. Python's own `for` and `if` act at compile time, so they un
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 from llvmlite import ir
 
 from plait.backends.cpu.isa import Isa
-from plait.backends.cpu.simd import Index, Operand, Pointer, Type, Value, Variable, f32, f64, i32, i64, u8
+from plait.backends.cpu.simd import Index, Operand, Pointer, Type, Value, Variable, call, f32, f64, i32, i64, u8
 
 # The lanes that row kernels work in. It is the same on every machine, since it fixes the order of their sums.
 LANES = 32
@@ -48,6 +48,7 @@ class Kernel:
     def __init__(self, name: str, isa: Isa) -> None:
         self.isa = isa
         self.module = ir.Module(name)
+        self._tables: dict[tuple[tuple[int, ...], Type], Pointer] = {}
         function = ir.Function(self.module, SIGNATURE, name)
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
@@ -63,6 +64,29 @@ class Kernel:
 
     def lane_numbers(self, lanes: int) -> Value:
         return Value.constant(self.builder, range(lanes), i32)
+
+    def table(self, numbers: Sequence[int], type: Type) -> Pointer:
+        """Constants in memory, stored once however often they are asked for."""
+        key = (tuple(numbers), type)
+        if key not in self._tables:
+            stored = ir.GlobalVariable(self.module, ir.ArrayType(type.llvm(), len(numbers)), f"t{len(self._tables)}")
+            stored.initializer, stored.global_constant = stored.value_type(list(numbers)), True
+            stored.linkage, stored.type = "private", ir.PointerType()
+            self._tables[key] = Pointer(self.builder, stored, type)
+        return self._tables[key]
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        """Each lane's entry in a table of 32-bit numbers."""
+        if "avx2" not in self.isa.features or indices.lanes < 8:
+            return Value.join([table[index] for index in indices.split(1)])
+        # LLVM's own gather becomes single loads unless it knows the processor.
+        vector, every, parts = i32.llvm(8), self.constant(-1, i32, 8), []
+        for part in indices.split(8):
+            operands = (vector(None), table.ir, part.ir, every.ir, u8.llvm()(4))
+            parts.append(
+                Value(self.builder, call(self.builder, "llvm.x86.avx2.gather.d.d.256", vector, *operands), i32, 8)
+            )
+        return Value.join(parts).view(table.type)
 
     def variable(self, initial: Index) -> Variable:
         value = initial if isinstance(initial, Value) else self.constant(initial)

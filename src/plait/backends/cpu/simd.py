@@ -162,6 +162,11 @@ class Value:
         """The reverse of `split`, for a power of two of parts."""
         if len(parts) == 1:
             return parts[0]
+        if parts[0].lanes == 1:
+            vector = parts[0].broadcast(len(parts))
+            for lane, part in enumerate(parts):
+                vector = vector.like(vector.builder.insert_element(vector.ir, part.ir, i32.llvm()(lane)))
+            return vector
         low, high = Value.join(parts[: len(parts) // 2]), Value.join(parts[len(parts) // 2 :])
         return low.shuffle(range(2 * low.lanes), high)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row
 from plait.backends.cpu.kernels.panels import Format, format_of
-from plait.backends.cpu.simd import Index, Pointer, Value, Variable, f32, i64, u32
+from plait.backends.cpu.simd import Index, Operand, Pointer, Value, Variable, f32, i64, u32
 from plait.quant.layouts import Layout
 
 CHUNK = 256
@@ -29,6 +29,21 @@ def pack(k: Kernel, source: Bytes, target: Bytes, panels: Int, blocks: Int, *, l
             for row in k.range(panel):
                 origin = source + start + (row * blocks + block) * form.block_bytes
                 form.pack(k, origin, target + start + block * (panel * form.block_bytes), row)
+
+
+def decode(k: Kernel, source: Bytes, target: Floats, count: Int, scratch: Bytes, *, layout: Layout) -> None:
+    """`count` weights as floats, from the file's blocks. `scratch` has room for a panel's block."""
+    form = format_of(layout, k.isa)
+    for block in k.range(count // form.block):
+        form.pack(k, source + block * form.block_bytes, scratch, 0)
+        _write_block(k, form, scratch, 0, target + block * form.block, 1)
+
+
+def _write_block(k: Kernel, form: Format, block: Pointer, row: Index, target: Pointer, scale: Operand) -> None:
+    for group in range(form.block // form.group):
+        for weights in form.weights(form.unpack(k, block, group, row, 1)):
+            target[0] = weights * scale
+            target += weights.lanes
 
 
 def lookup(
@@ -61,11 +76,7 @@ def lookup(
     with k.when(index >= 0):
         for block in k.range(blocks):
             source = table + (index // panel * blocks + block) * (panel * form.block_bytes)
-            target = out + block * form.block
-            for group in range(form.block // form.group):
-                for weights in form.weights(form.unpack(k, source, group, index % panel, 1)):
-                    target[0] = weights * scale
-                    target += weights.lanes
+            _write_block(k, form, source, index % panel, out + block * form.block, scale)
         for column, lanes in k.chunks(padding):
             out[column + (width - padding)] = k.constant(0, f32, lanes)
 

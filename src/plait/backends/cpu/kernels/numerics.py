@@ -88,6 +88,13 @@ def from_exponent(byte: Value) -> Value:
     return (wide < 2).select((wide + 1) << 21, (wide - 1) << 23).view(f32)
 
 
+def from_small_float(byte: Value) -> Value:
+    """An unsigned E4M3 number in a 32-bit lane. Its NaN counts as zero."""
+    bits = byte.view(i32) & 0x7F
+    value = (bits < 8).select(bits.to(f32) * 2.0**-9, ((bits << 20) + (120 << 23)).view(f32))
+    return byte.differs(0x7F).select(value, 0)
+
+
 def from_bfloat(bits: Value) -> Value:
     return (bits.to(u32) << 16).view(f32)
 

@@ -1,0 +1,129 @@
+"""Reading the codes and scales of a panel's quantized blocks, as their layouts describe them.
+
+A block is cut into units of up to four bytes. The unit at offset o of row r's block lies at o * panel + r * its size,
+so one load gives the same unit of every row.
+"""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, reduce
+from itertools import pairwise
+
+import numpy as np
+
+from plait.backends.cpu.kernel import Kernel
+from plait.backends.cpu.kernels import numerics
+from plait.backends.cpu.simd import Index, Pointer, Type, Value, f32, i32, u8, u16, u32
+from plait.quant.layouts import Bits, Blocks, Field, Grid, Plane
+
+EACH_BYTE = 0x01010101
+# A product with this copies seven bits four times, so that bits i and i + 4 land in the nibbles of byte i.
+_SPREAD = 0x00204081
+
+
+@cache
+def units_of(layout: Blocks) -> Mapping[int, Type]:
+    """By offset. Each of the block's floats and planes starts a unit."""
+    floats = [start for start in (layout.d, layout.m) if isinstance(start, int)]
+    ends = [start + (1 if layout.exponent else 2) for start in floats]
+    cuts = sorted({0, *floats, *ends, *(plane.offset for plane in layout.planes), layout.block_bytes})
+    sizes = {offset: min(stop - offset, 4) for start, stop in pairwise(cuts) for offset in range(start, stop, 4)}
+    return {offset: {1: u8, 2: u16, 4: u32}[size] for offset, size in sizes.items()}
+
+
+def pack_block(layout: Blocks, panel: int, source: Pointer, target: Pointer, row: Index) -> None:
+    bitwise = [plane.offset for plane in layout.planes if plane.run == 1]
+    for offset, unit in units_of(layout).items():
+        value = (source + offset).view(unit)[0]
+        (target + offset * panel).view(unit)[row] = _deal_bits(value) if offset in bitwise else value
+
+
+def _packed_bits(plane: Plane, column: int) -> Bits:
+    return Bits(plane.offset + column % 4, column // 4, 1) if plane.run == 1 else plane.bits(column)
+
+
+def _deal_bits(word: Value) -> Value:
+    """Move bit i to bit i // 4 of byte i % 4, where `_packed_bits` looks for it."""
+    nibbles = (word >> Value.constant(word.builder, range(0, 32, 4), u32)) & 0xF
+    spread = (nibbles * _SPREAD) & EACH_BYTE
+    return (spread << Value.constant(word.builder, range(8), u32)).reduce(operator.or_)
+
+
+@cache
+def _table(grid: Grid) -> list[int]:
+    """Each of the grid's rows as a word, with weight i in nibble i // 4 of byte i % 4."""
+    levels = grid.levels().astype(np.uint32)
+    columns = np.arange(levels.shape[1])
+    return [int(word) for word in (levels << (columns % 4 * 8 + columns // 4 * 4)).sum(1)]
+
+
+class Reader:
+    """One block of `lanes` rows of a panel, from `row` on."""
+
+    def __init__(self, k: Kernel, layout: Blocks, block: Pointer, row: Index, lanes: int) -> None:
+        self.k, self.layout, self.block, self.row, self.lanes = k, layout, block, row, lanes
+
+    def stored(self, columns: range) -> Iterator[Value]:
+        """Codes, or indices into the codebook, four columns to a word."""
+        layout = self.layout
+        for column in columns[:: 8 if layout.grid else 4]:
+            if layout.grid:
+                nibbles = self._nibbles(layout.grid, column)
+                yield from (nibbles & 0xF * EACH_BYTE, (nibbles >> 4) & 0xF * EACH_BYTE)
+            elif layout.trits:
+                yield self._trits(*layout.trits[column])
+            else:
+                yield self._number([_packed_bits(plane, column) for plane in layout.planes], EACH_BYTE)
+
+    def scale(self, group: int) -> Value:
+        layout = self.layout
+        if layout.d is None:
+            return numerics.from_small_float(self._number(layout.scales[group])) * layout.factor
+        d = self._float(layout.d) * layout.factor
+        if not layout.scales:
+            return d
+        number = self._number(layout.scales[group]).view(i32)
+        return d * (((number << 24) >> 24 if layout.signed_scales else number).to(f32) - layout.scale_zero)
+
+    def offset(self, group: int) -> Value:
+        layout = self.layout
+        assert layout.m is not None
+        m = self._float(layout.m) * layout.min_sign
+        return m * self._number(layout.mins[group]).view(i32).to(f32) if layout.mins else m
+
+    def _unit(self, offset: int) -> Value:
+        return (self.block + offset * self.k.isa.panel).view(units_of(self.layout)[offset]).load(self.row, self.lanes)
+
+    def _number(self, pieces: Sequence[Bits], repeat: int = 1) -> Value:
+        """Join the pieces of a number; with `repeat`, of four numbers in neighbouring bytes at once."""
+        parts, filled = [], 0
+        for byte, shift, width in pieces:
+            offset = max(start for start in units_of(self.layout) if start <= byte)
+            unit, move = self._unit(offset).to(u32), 8 * (byte - offset) + shift - filled
+            parts.append((unit >> move if move >= 0 else unit << -move) & repeat * ((1 << width) - 1 << filled))
+            filled += width
+        return reduce(operator.or_, parts)
+
+    def _float(self, place: int | Field) -> Value:
+        bits = self._unit(place) if isinstance(place, int) else self._number(place).to(u16)
+        return numerics.from_exponent(bits) if self.layout.exponent else numerics.from_half(self.k, bits)
+
+    def _trits(self, byte: int, power: int) -> Value:
+        pairs = self._unit(byte).view(u16)
+        # Each product leaves the rest of its fraction in a high byte, where 16-bit arithmetic wraps it.
+        even, odd = ((pairs * (power << 8)) >> 8) * 3, (((pairs & 0xFF00) * power) >> 8) * 3
+        return ((even >> 8) | (odd & 0xFF00)).view(u32)
+
+    def _nibbles(self, grid: Grid, column: int) -> Value:
+        """Eight columns' codebook indices, placed as in `_table`."""
+        k, count = self.k, len(grid.entries) * 8 // self.layout.block
+        table = k.table(_table(grid), u32)
+        fields = grid.entries[column // 8 * count :][:count]
+        parts = [k.gather(table, self._number(field)) << 4 * half for half, field in enumerate(fields)]
+        bits = grid.signs[column // 8]
+        if bits.width == 1:
+            return reduce(operator.or_, parts, self._number([bits]) * (0x88 * EACH_BYTE))
+        signs = (self._number([bits._replace(width=7)]) * (_SPREAD << 3)) & 0x88 * EACH_BYTE
+        # The product adds the seven up in the top bit.
+        last = signs * (0x11 * EACH_BYTE) if bits.width == 7 else self._number([bits]) << 24
+        return reduce(operator.or_, parts, signs | (last & 1 << 31))
