@@ -8,6 +8,13 @@ from plait.graph.ops import Linear, Lookup, Node
 from plait.graph.state import State
 
 
+def with_inputs(node: Node, copies: Mapping[Node, Node]) -> Node:
+    """The same op, reading the copies of those of its inputs that have one."""
+    inputs = {field.name: getattr(node, field.name) for field in fields(node)}
+    changes = {name: copies[x] for name, x in inputs.items() if isinstance(x, Node) and x in copies}
+    return replace(node, **changes) if changes else node
+
+
 class Graph:
     """Everything that `outputs` depend on. Each node comes after its inputs."""
 
@@ -26,12 +33,13 @@ class Graph:
         # The tensors that a backend packs for its products.
         weighted = (node for node in done if isinstance(node, Lookup | Linear | ExpertLinear))
         self.matrices = tuple(dict.fromkeys(n.table if isinstance(n, Lookup) else n.weight for n in weighted))
+        # Those of which a row reads only a few experts, so that a cache can stand in for them.
+        self.expert_stacks = tuple(dict.fromkeys(n.weight for n in done if isinstance(n, ExpertLinear) and n.route))
 
     def substituted(self, old: Node, new: Node) -> "Graph":
         """The same graph, over the same tensors, with one node in place of another."""
         copies = {old: new}
         for node in self.nodes:
-            inputs = {field.name: getattr(node, field.name) for field in fields(node)}
-            if changes := {name: copies[x] for name, x in inputs.items() if isinstance(x, Node) and x in copies}:
-                copies[node] = replace(node, **changes)
+            if (changed := with_inputs(node, copies)) is not node:
+                copies[node] = changed
         return Graph({name: copies.get(node, node) for name, node in self.outputs.items()})
