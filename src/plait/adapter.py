@@ -97,6 +97,10 @@ class Mix:
         # Equal keys mean equal results. With no adapter, or none but at scale 0, it is empty.
         self.key = b"".join(changes.digest + struct.pack("<f", scale) for changes, scale in self.parts)
 
+    @staticmethod
+    def of(adapters: "Mapping[Adapter, float] | Mix | None") -> "Mix":
+        return adapters if isinstance(adapters, Mix) else Mix({} if adapters is None else adapters)
+
     def __bool__(self) -> bool:
         return bool(self.parts)
 

@@ -80,7 +80,7 @@ class Batch:
             axes = None if positions is None else _positions(positions, rows)
             marks = None if tags is None else _tags(tags, rows)
             kept = () if snapshots is None else _snapshots(snapshots, rows, causal is None or bool(causal))
-            mix = adapters if adapters is None or isinstance(adapters, Mix) else Mix(adapters)
+            mix = None if adapters is None else Mix.of(adapters)
         except BatchError as problem:
             raise BatchError(f"span {len(self.spans)}: {problem}") from None
         causal = None if causal is None else bool(causal)

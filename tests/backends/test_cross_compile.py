@@ -5,7 +5,7 @@ import pytest
 from plait.backends.cpu.isa import ISAS
 from plait.backends.cpu.jit import optimise, target_machine
 from plait.backends.cpu.kernel import trace
-from plait.backends.cpu.kernels import attention, matmul, recurrent, segments, step
+from plait.backends.cpu.kernels import adapters, attention, matmul, recurrent, segments, step
 from plait.quant.layouts import F16, MXFP4, Q6_K, Q8_0
 
 DOTS = {"avx512-vnni": "vpdpbusd\t%zmm", "avx-vnni": "vpdpbusd\t%ymm", "avx2": "vpmaddwd", "neon": "sdot"}
@@ -15,6 +15,7 @@ KERNELS = [
     *((matmul.multiply, {"layout": layout}) for layout in (Q8_0, MXFP4, Q6_K)),
     (matmul.prepare, {"layout": Q6_K, "width": 256}),
     (attention.attend, {"heads": segments.Heads(2, 3, 64, 64, F16), "soft_cap": 30.0}),
+    *((half, {"width": 601, "slots": adapters.Slots(2, True)}) for half in (adapters.shrink, adapters.expand)),
     (step.follow, {}),
 ]
 

@@ -3,17 +3,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plait.adapter import Adapter, Changes
 from plait.batch import Batch
 from plait.memory.prefix import PrefixIndex, row_keys, token_keys
 
 IMAGE = np.arange(12.0).reshape(3, 4)
 
 
-def keys(*spans, adapter=b""):
+def keys(*spans, adapters=None):
     batch = Batch()
     for span in spans:
-        batch.add(**span)
-    return row_keys(batch.spans, adapter)
+        batch.add(**span, adapters=adapters)
+    return row_keys(batch.spans)
 
 
 def matched(stored, wanted, limit=None):
@@ -86,8 +87,12 @@ def test_the_key_covers_token_tags_and_span_bounds():
 
 @pytest.mark.parametrize("span", [{"tokens": [1, 2, 3]}, {"embeddings": IMAGE}, {"embeddings": IMAGE, "causal": False}])
 def test_the_key_covers_adapters(span):
-    stored = keys(span, adapter=b"one")
-    assert [matched(stored, keys(span, adapter=adapter)) for adapter in (b"one", b"two", b"")] == [3, 0, 0]
+    one, twin, other = (Adapter("", Changes(directions={0: np.full(4, value, np.float32)})) for value in (1, 1, 2))
+    stored = keys(span, adapters={one: 1})
+    assert matched(stored, keys(span, adapters={twin: 1.0, other: 0})) == 3
+    for adapters in ({one: 0.5}, {other: 1}, {one: 1, other: 1}, {}):
+        assert matched(stored, keys(span, adapters=adapters)) == 0
+    assert matched(keys(span), keys(span, adapters={one: 0})) == 3
 
 
 def test_touching_defers_eviction():

@@ -69,7 +69,10 @@ def test_every_damaged_byte_and_every_wrong_length_is_refused(path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
+        ({"version": 2, "adapters": [[2, "00"]]}, "adapters are impossible"),
+        ({"version": 2, "adapters": [[0, 7]]}, "adapters are impossible"),
+        ({"version": 2, "adapters": [[0, "00"]]}, "saved with adapters"),
         ({"model": "toy-2"}, "another model"),
         ({"kv_type": "Q8_0"}, "kv_type 'Q8_0', and this context has 'F16'"),
         ({"rows": 10**30}, "sections"),

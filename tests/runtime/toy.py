@@ -64,7 +64,7 @@ def recompute(rows, states=STATES):
 
 
 def describe(**changes):
-    def graph(hidden, taps, logits):
+    def graph(hidden, taps, logits, adapters=()):
         cropped = {f"tap.{layer}": False for layer in taps}
         cropped |= {"logits": True} if logits else {}
         cropped |= {} if hidden == "none" else {"hidden": hidden == "outputs"}

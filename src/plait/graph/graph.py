@@ -1,6 +1,6 @@
 """A traced model: its nodes in an order that can run, and the results that it hands back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 
 from plait.graph.experts import ExpertLinear
@@ -38,8 +38,12 @@ class Graph:
 
     def substituted(self, old: Node, new: Node) -> "Graph":
         """The same graph, over the same tensors, with one node in place of another."""
-        copies = {old: new}
+        return self.rewritten(lambda node: new if node is old else node)
+
+    def rewritten(self, change: Callable[[Node], Node]) -> "Graph":
+        """Each node is given its inputs' replacements, and then replaced by what `change` makes of it."""
+        copies: dict[Node, Node] = {}
         for node in self.nodes:
-            if (changed := with_inputs(node, copies)) is not node:
+            if (changed := change(with_inputs(node, copies))) is not node:
                 copies[node] = changed
         return Graph({name: copies.get(node, node) for name, node in self.outputs.items()})

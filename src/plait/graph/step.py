@@ -32,3 +32,4 @@ class Step:
     # For states with a window, unless `pages` serves them too. It is laid out alike, with 0 for pages out of sight.
     window_pages: Ints | None = None
     slots: Ints | None = None  # [rows, 2], if the model has recurrent state
+    scales: NDArray[np.float32] | None = None  # [rows, adapters], if the graph has adapters

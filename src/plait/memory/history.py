@@ -14,6 +14,8 @@ Marks = NDArray[np.int32]
 # A mark's columns: the row's number, its time position, the position of a token that would follow it, and the first
 # row of its bidirectional span (or else the row itself).
 ROW, TIME, NEXT, SPAN_START = range(4)
+# The rows at which a sequence's adapters change, each with the `Mix.key` from there on. It starts with none: b"".
+Switches = tuple[tuple[int, bytes], ...]
 
 
 # Not frozen, which would triple the cost of making one for every generated token.
@@ -25,6 +27,11 @@ class History:
     pages: "array[int]"
     marks: Marks
     trail: Trail
+    switches: Switches = ()
+
+    @property
+    def last_adapters(self) -> bytes:
+        return self.switches[-1][1] if self.switches else b""
 
     @property
     def next_position(self) -> int:
@@ -57,10 +64,11 @@ class History:
             lost = "the recurrent state there has no snapshot" if reach.recurrent else "its window has been freed"
             raise RollbackError(f"cannot go back to row {rows}, as {lost}; the nearest row that works is {nearest}")
         trail = reach.prefix(self.trail, rows) if reach else NO_TRAIL
-        return History(rows, self.pages[: pages_for(rows)], self.marks[: self._marks_before(rows)], trail)
+        switches = tuple(switch for switch in self.switches if switch[0] < rows)
+        return History(rows, self.pages[: pages_for(rows)], self.marks[: self._marks_before(rows)], trail, switches)
 
     def with_trail(self, trail: Trail) -> "History":
-        return self if trail is self.trail else History(self.length, self.pages, self.marks, trail)
+        return self if trail is self.trail else History(self.length, self.pages, self.marks, trail, self.switches)
 
     def marks_for(self, positions: NDArray[np.int32], causal: bool) -> Marks:
         """The marks of a span that continues this history at `positions`, [rows, 4]."""

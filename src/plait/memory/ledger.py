@@ -6,7 +6,7 @@ import numpy as np
 
 from plait.errors import NoRoomError
 from plait.graph.state import PAGE
-from plait.memory.history import EMPTY, History, Marks
+from plait.memory.history import EMPTY, History, Marks, Switches
 from plait.memory.keeper import Allowance, Keeper, Places, Stride
 from plait.memory.pool import Pool
 from plait.memory.trail import Ranges, pages_for
@@ -49,7 +49,9 @@ class Draft:
     def branch(self) -> "Draft":
         return Draft(self.histories.copy(), self.pool, self.keeper, self._rows)
 
-    def extend(self, seqs: Sequence[int], rows: int, marks: Marks | None) -> tuple[History, tuple[int, int] | None]:
+    def extend(
+        self, seqs: Sequence[int], rows: int, marks: Marks | None, switches: Switches = ()
+    ) -> tuple[History, tuple[int, int] | None]:
         """Append rows to sequences that have one history.
 
         Returns their new history and, if they had to leave a shared page, the (source, target) pages to copy before
@@ -70,9 +72,11 @@ class Draft:
         if self._rows is not None:
             self._rows += rows
         marks = before.marks if marks is None else np.concatenate([before.marks, marks])
+        switches = before.switches + switches
         for seq in seqs:
             # Sequences with the same rows may have different snapshots.
-            self.histories[seq] = history = History(length, pages, marks, self.histories.get(seq, EMPTY).trail)
+            trail = self.histories.get(seq, EMPTY).trail
+            self.histories[seq] = history = History(length, pages, marks, trail, switches)
         return history, copy
 
     def advance(self, stride: Stride) -> Places:
@@ -82,11 +86,13 @@ class Draft:
             self.histories[seq] = self.histories[seq].with_trail(trail)
         return places
 
-    def restore(self, seq: int, rows: int, marks: Marks, ranges: Ranges, snapshots: Sequence[int]) -> History:
+    def restore(
+        self, seq: int, rows: int, marks: Marks, ranges: Ranges, snapshots: Sequence[int], switches: Switches = ()
+    ) -> History:
         """Give an empty sequence room for a saved one. If it must, it takes pages that the draft has let go of."""
         if pages_for(rows) > self.pool.free:
             self.pool.recycle()
-        history, _ = self.extend((seq,), rows, marks)
+        history, _ = self.extend((seq,), rows, marks, switches)
         if self.keeper:
             self.histories[seq] = history = history.with_trail(self.keeper.restore(rows, ranges, snapshots))
         return history

@@ -28,9 +28,9 @@ def token_keys(tokens: ArrayLike, adapter: bytes = b"") -> Keys:
     return keys ^ _hash(b"adapter", adapter) if adapter else keys
 
 
-def row_keys(spans: Iterable[Span], adapter: bytes = b"") -> Keys:
+def row_keys(spans: Iterable[Span]) -> Keys:
     """The keys of one sequence's spans, which do not depend on where causal spans are cut."""
-    return np.concatenate([token_keys([]), *(_span_keys(span, adapter) for span in spans)])
+    return np.concatenate([token_keys([]), *(_span_keys(span) for span in spans)])
 
 
 def named_keys(name: bytes, rows: int, causal: bool) -> Keys:
@@ -42,7 +42,8 @@ def named_keys(name: bytes, rows: int, causal: bool) -> Keys:
     return keys
 
 
-def _span_keys(span: Span, adapter: bytes) -> Keys:
+def _span_keys(span: Span) -> Keys:
+    adapter = span.adapters.key if span.adapters else b""
     tags = np.zeros(span.rows, np.int32) if span.tags is None else span.tags
     causal = span.causal is not False
     if span.tokens is not None and span.positions is None and causal:

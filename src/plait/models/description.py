@@ -1,15 +1,17 @@
 """A checkpoint, understood: the model's facts, and its graphs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from typing import Any, get_args
 
+from plait.adapter import Changes
 from plait.errors import FileError, InputError, UnsupportedError
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.settings import Settings
 from plait.graph.graph import Graph
 from plait.models import keys
+from plait.models.adapting import Rewrite, Sites
 from plait.models.families import FAMILIES
 from plait.models.family import LongRope, Parts
 from plait.models.fingerprint import fingerprint
@@ -109,17 +111,35 @@ class Description:
         if unused := [name for name in self._weights.stored if name not in used and not name.startswith(idle_tensors)]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.architecture} model that plait runs")
 
-    def graph(self, hidden: Hidden = "none", taps: Collection[int] = (), logits: bool = True) -> Graph:
-        """The outputs are "logits", if the model has a head, "hidden", and "tap.N": layer N's input, for every row."""
+    def graph(
+        self, hidden: Hidden = "none", taps: Collection[int] = (), logits: bool = True, adapters: Sequence[Changes] = ()
+    ) -> Graph:
+        """The outputs are "logits", if the model has a head, "hidden", and "tap.N": layer N's input, for every row.
+
+        Each of `adapters` takes its column of `Step.scales`. A graph with any is not kept, so that they can be freed.
+        """
         if hidden not in get_args(Hidden):
             raise InputError(f'hidden must be "none", "outputs" or "all", not {hidden!r}')
         if wrong := [tap for tap in taps if tap not in range(self.layers)]:
             raise InputError(f"cannot tap layer {wrong[0]!r}: the model's layers are 0 to {self.layers - 1}")
         key = (hidden, frozenset(taps), logits)
+        if adapters:
+            rewrite = Rewrite([self._sites.fit(changes) for changes in adapters])
+            return self._with_stretch(self._trunk.trace(*key, rewrite.after_layer)).rewritten(rewrite)
         if key not in self._graphs:
-            graph, stretch = self._trunk.trace(*key), self._stretch
-            self._graphs[key] = graph.substituted(stretch.short, stretch.long) if stretch else graph
+            self._graphs[key] = self._with_stretch(self._trunk.trace(*key))
         return self._graphs[key]
+
+    def _with_stretch(self, graph: Graph) -> Graph:
+        return graph.substituted(self._stretch.short, self._stretch.long) if self._stretch else graph
+
+    def check_adapter(self, changes: Changes) -> None:
+        """Refuse an adapter that was not made for this model."""
+        self._sites.fit(changes)
+
+    @cached_property
+    def _sites(self) -> Sites:
+        return Sites(self.graph("outputs"), self.tensors, self.skipped, self.layers, self.width)
 
     def for_size(self, size: int) -> "Description":
         """The model as a context of `size` rows runs it. Only LongRoPE depends on that."""

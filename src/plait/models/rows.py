@@ -1,26 +1,43 @@
 """Tensors made of another tensor's rows, read only when they are asked for."""
 
 import threading
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.adapter import LowRank
 from plait.errors import FileError, UnsupportedError
 from plait.quant.layouts import F32, FLOATS
 from plait.quant.tensor import Tensor
 
 
+@dataclass(frozen=True, eq=False)
+class Derived(Tensor):
+    """A matrix made from another, so that an adapter's change to that one can be followed to it."""
+
+    source: Tensor
+    part: str  # added to the source's name, this names it
+    follow: Callable[[LowRank], LowRank]
+
+
+def derived(tensor: Tensor, source: Tensor, part: str, follow: Callable[[LowRank], LowRank]) -> Derived:
+    return Derived(tensor.name, tensor.layout, tensor.shape, tensor.read, source, part, follow)
+
+
 def cut(tensor: Tensor, first: int, count: int) -> Tensor:
     """`count` rows of a matrix or of each matrix in a stack, or elements of a vector, from `first` on."""
-    name = f"{tensor.name}[{first}:{first + count}]"
+    part = f"[{first}:{first + count}]"
+    name = tensor.name + part
     if len(tensor.shape) == 1:
         return Tensor.of(name, tensor.floats()[first : first + count])
     if len(tensor.shape) == 3:
         height = tensor.shape[1]
-        return stack(name, [_span(tensor, name, i * height + first, count) for i in range(tensor.shape[0])])
-    return _span(tensor, name, first, count)
+        rows = stack(name, [_span(tensor, name, i * height + first, count) for i in range(tensor.shape[0])])
+    else:
+        rows = _span(tensor, name, first, count)
+    return derived(rows, tensor, part, lambda pair: replace(pair, b=pair.b[..., first : first + count, :]))
 
 
 def _span(tensor: Tensor, name: str, first: int, count: int) -> Tensor:

@@ -1,6 +1,6 @@
 """What every family shares: input rows, cropping to the output rows, hidden states, taps and the head."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from plait.graph.columns import Columns
@@ -39,7 +39,10 @@ class Trunk:
             x += Lookup(network.positions, "position")
         return network.input_norm(x) if network.input_norm else x
 
-    def trace(self, hidden: Hidden, taps: Collection[int], logits: bool) -> Graph:
+    def trace(
+        self, hidden: Hidden, taps: Collection[int], logits: bool, steer: Callable[[int, Node], Node] | None = None
+    ) -> Graph:
+        """`steer` is given each layer's number and output, and returns the next one's input."""
         network, head = self.network, self.head if logits else None
         pool = network.pool if head else None
         # Rows that give no output are dropped as soon as nothing else needs them.
@@ -61,6 +64,8 @@ class Trunk:
                 x = layer.finish(x, Crop(sides[index]) if x.cropped else sides[index])
             if index < len(deepstack):
                 x += Crop(deepstack[index]) if x.cropped else deepstack[index]
+            if steer:
+                x = steer(index, x)
         before, x = x, network.output_norm(x) if network.output_norm else x
         if hidden != "none":
             states = before if network.hidden_before_norm else x

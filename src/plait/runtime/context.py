@@ -3,8 +3,10 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+from plait.adapter import Adapter, Changes, Mix
 from plait.backends.base import Backend, Storage
 from plait.batch import Batch, Span
 from plait.errors import InputError, NoRoomError, PlaitError, UnsupportedError
@@ -16,6 +18,7 @@ from plait.models.description import Description
 from plait.models.trunk import Hidden
 from plait.quant.layouts import Layout
 from plait.runtime import saved
+from plait.runtime.adapted import AdaptedPrograms, Columns, with_scales
 from plait.runtime.capacity import MIN_SLOTS, Budget, kv_layout
 from plait.runtime.checks import Rules, whole
 from plait.runtime.execute import Program, Result
@@ -29,6 +32,9 @@ from plait.runtime.trails import with_trails
 MAX_SIZE = 2**30
 MAX_SEQUENCES = 2**16
 MAX_SLOTS = 2**20
+
+# What a program computes: `decode`'s hidden, taps, logits and shortlist.
+Wanted = tuple[Hidden, tuple[int, ...], bool, bool]
 
 
 class Context:
@@ -77,7 +83,8 @@ class Context:
         self._ledger = Ledger(self.size, pages, allowance)
         pools = (allowance.pages + 1, allowance.slots + 1) if allowance else (0, 0)
         self._storage: Storage | None = backend.storage(states, pages, self.kv_type, *pools)
-        self._programs: dict[tuple[Hidden, tuple[int, ...], bool, bool], Program] = {}
+        self._programs: dict[Wanted, Program] = {}
+        self._adapted = AdaptedPrograms()
         self.shortlists = backend.remote and description.generates
         self._lock = threading.Lock()
 
@@ -107,11 +114,11 @@ class Context:
         self.rules.check_contents(spans)
         shortlist = bool(shortlist and logits and self.shortlists)
         with self._lock:
-            program = self._program(hidden, layers, bool(logits), shortlist)
+            program, columns = self._program((hidden, layers, bool(logits), shortlist), spans)
             if self.rules.causal:
-                draft, micro_batches = self._plan(list(enumerate(spans)), self.micro_batch)
+                draft, micro_batches = self._plan(list(enumerate(spans)), self.micro_batch, columns)
             else:
-                draft, micro_batches = None, self._plan_without_memory(spans)
+                draft, micro_batches = None, self._plan_without_memory(spans, columns)
             found = program.run(micro_batches)
             tapped = {layer: found[f"tap.{layer}"] for layer in layers}
             result = Result(found.get("logits"), None if hidden == "none" else found["hidden"], tapped)
@@ -174,10 +181,16 @@ class Context:
         with self._lock:
             saved.save(target, form, self._ledger.history(seq), self._open_storage())
 
-    def load(self, path: str | os.PathLike[str], seq: int = 0) -> None:
-        """Replace a sequence with one that was saved from the same model, with the same `kv_type`."""
+    def load(
+        self, path: str | os.PathLike[str], seq: int = 0, *, adapters: Mapping[Adapter, float] | Mix | None = None
+    ) -> None:
+        """Replace a sequence with one that was saved from the same model, with the same `kv_type`.
+
+        `adapters` must be those that its last row was computed with, in content and in scale.
+        """
         seq, reader, form = self._sequence(seq), Reader(_path(path)), self._format()
         file = saved.SavedFile(reader, form)
+        file.check_adapters(Mix.of(adapters).key)
         with self._lock:
             storage, ledger = self._open_storage(), self._ledger
             before, draft = ledger.history(seq), ledger.draft()
@@ -185,7 +198,8 @@ class Context:
             room = min(self.size - draft.rows, (ledger.pages - draft.pool.held) * PAGE)
             if file.rows > room:
                 raise NoRoomError(f"no room in memory: {path} has {file.rows} rows, and {room} are free")
-            after = draft.restore(seq, file.rows, file.marks, file.outline.window, file.outline.snapshots)
+            outline = file.outline
+            after = draft.restore(seq, file.rows, file.marks, outline.window, outline.snapshots, file.switches)
             # Where there is no room for both, the new rows go over the old.
             with saved.backup(form, storage, before, after) as restore:
                 try:
@@ -201,9 +215,10 @@ class Context:
         with self._lock:
             self._storage = None
             self._programs.clear()
+            self._adapted.clear()
             self._ledger = Ledger(0, 0)
 
-    def _plan(self, spans: Sequence[tuple[int, Span]], budget: int) -> tuple[Draft, list[MicroBatch]]:
+    def _plan(self, spans: Sequence[tuple[int, Span]], budget: int, columns: Columns) -> tuple[Draft, list[MicroBatch]]:
         """Everything that can be refused happens here, before a row is computed."""
         ledger = self._ledger
         draft = ledger.draft()
@@ -218,24 +233,30 @@ class Context:
         micro_batches = []
         for pieces in split(placed, budget):
             micro_batch = assemble(placed, pieces, self.rules.input_width)
+            if columns:
+                micro_batch = with_scales(micro_batch, placed, pieces, columns)
             micro_batches.append(with_trails(micro_batch, placed, pieces, draft) if draft.keeper else micro_batch)
         return draft, micro_batches
 
-    def _plan_without_memory(self, spans: Sequence[Span]) -> list[MicroBatch]:
+    def _plan_without_memory(self, spans: Sequence[Span], columns: Columns) -> list[MicroBatch]:
         # No round is committed, so each starts with every page free.
         runs = rounds(spans, min(self.micro_batch, self.size))
-        return [micro_batch for run in runs for micro_batch in self._plan(run, MAX_SIZE)[1]]
+        return [micro_batch for run in runs for micro_batch in self._plan(run, MAX_SIZE, columns)[1]]
 
-    def _program(self, hidden: Hidden, taps: tuple[int, ...], logits: bool, shortlist: bool) -> Program:
-        key = (hidden, taps, logits, shortlist)
-        if key not in self._programs:
-            storage = self._open_storage()
-            graph = self.description.graph(hidden=hidden, taps=taps, logits=logits)
-            if not graph.outputs.keys() & {"logits", "hidden"}:
-                # A graph holds only what its outputs need, and every layer must run to fill its memory.
-                graph = self.description.graph(hidden="outputs", taps=taps, logits=logits)
-            self._programs[key] = Program(shortened(graph) if shortlist else graph, storage)
-        return self._programs[key]
+    def _program(self, wanted: Wanted, spans: Sequence[Span]) -> tuple[Program, Columns]:
+        if mixes := [span.adapters for span in spans if span.adapters is not None]:
+            return self._adapted.get(wanted, mixes, partial(self._lowered, wanted))
+        if wanted not in self._programs:
+            self._programs[wanted] = self._lowered(wanted)
+        return self._programs[wanted], {}
+
+    def _lowered(self, wanted: Wanted, adapters: Sequence[Changes] = ()) -> Program:
+        (hidden, taps, logits, shortlist), storage = wanted, self._open_storage()
+        graph = self.description.graph(hidden, taps, logits, adapters)
+        if not graph.outputs.keys() & {"logits", "hidden"}:
+            # A graph holds only what its outputs need, and every layer must run to fill its memory.
+            graph = self.description.graph("outputs", taps, logits, adapters)
+        return Program(shortened(graph) if shortlist else graph, storage)
 
     def _tapped(self, taps: Iterable[int]) -> tuple[int, ...]:
         if not isinstance(taps, Iterable):

@@ -41,6 +41,7 @@ def place(spans: Iterable[tuple[int, Span]], draft: Draft, rules: Rules) -> list
     latest: dict[int, int] | None = {} if draft.keeper and draft.keeper.reach.recurrent else None
     for number, span in spans:
         causal = rules.causal if span.causal is None else span.causal
+        adapters = b"" if span.adapters is None else span.adapters.key
         groups = (span.seqs,) if len(span.seqs) == 1 else _groups(number, span.seqs, draft, can_fork=rules.causal)
         for seqs in groups:
             before = draft.histories.get(seqs[0], EMPTY)
@@ -55,7 +56,8 @@ def place(spans: Iterable[tuple[int, Span]], draft: Draft, rules: Rules) -> list
                 marks = before.marks_for(positions, causal)
             elif not causal:
                 marks = before.marks_for(token_positions(np.arange(start, start + span.rows)), causal)
-            history, copy = draft.extend(seqs, span.rows, marks)
+            switches = () if adapters == before.last_adapters else ((before.length, adapters),)
+            history, copy = draft.extend(seqs, span.rows, marks, switches)
             after = writers.get(copy[0], -1) if copy else -1
             if len(seqs) > 1:
                 writers[history.pages[-1]] = len(placed)

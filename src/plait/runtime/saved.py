@@ -17,13 +17,14 @@ from plait.backends.base import Storage
 from plait.errors import FileError
 from plait.formats.files import Reader, atomic_path
 from plait.graph.state import PAGE, Paged, Recurrent, State
-from plait.memory.history import NEXT, ROW, SPAN_START, TIME, History, Marks
+from plait.memory.history import NEXT, ROW, SPAN_START, TIME, History, Marks, Switches
 from plait.memory.trail import MAX_SNAPSHOTS, Ranges, Reach, pages_for
 from plait.quant.layouts import Layout
 from plait.runtime.capacity import row_bytes
 
 MAGIC = b"PLAITSEQ"
-VERSION = 1
+# Version 2 adds `adapters`. It is written only where there are any, so that no older plait overlooks them.
+VERSIONS = (1, 2)
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, header bytes
 _MAX_HEADER_BYTES = 1 << 20
 _DIGEST_BYTES = 32
@@ -96,8 +97,12 @@ def save(path: Path, form: Format, history: History, storage: Storage) -> None:
         "snapshots": outline.snapshots,
         "sections": form.sections(outline),
     }
+    if history.switches:
+        header["adapters"] = [(row, key.hex()) for row, key in history.switches]
     text = json.dumps(header).encode()
-    head = _PREAMBLE.pack(MAGIC, VERSION, len(text)) + text
+    if len(text) > _MAX_HEADER_BYTES:
+        raise FileError(f"cannot save {path}: the sequence changes adapters too often, {len(history.switches)} times")
+    head = _PREAMBLE.pack(MAGIC, VERSIONS[bool(history.switches)], len(text)) + text
     head += hashlib.sha256(head).digest() + history.marks.astype("<i4").tobytes()
     digest = hashlib.sha256(head)
     with atomic_path(path) as partial, partial.open("wb") as file:
@@ -159,9 +164,18 @@ class SavedFile:
     def __init__(self, file: Reader, form: Format) -> None:
         self._file, self._form = file, form
         self._offset, self._digest = 0, hashlib.sha256()
-        self.outline = self._check_header(self._read_header())
+        header = self._read_header()
+        self.outline = self._check_header(header)
         self.rows = self.outline.rows
+        self.switches = self._check_switches(header.get("adapters", []))
         self.marks = self._read_marks(self.outline.marks)
+
+    def check_adapters(self, key: bytes) -> None:
+        """Refuse a file whose last row was computed with other adapters than the `Mix` with this key."""
+        last = self.switches[-1][1] if self.switches else b""
+        if last != key and self.rows:
+            given = "and `load` was given none" if not key else "other than those given, or at other scales"
+            self._file.refuse(f"was saved with adapters, {given}" if last else "was saved with no adapters")
 
     def transfer(self, storage: Storage, history: History) -> None:
         """Read into a history's pages and slots, which are rubbish if this raises."""
@@ -176,8 +190,8 @@ class SavedFile:
         if self._file.read(0, min(len(MAGIC), self._file.size)).tobytes() != MAGIC:
             self._file.refuse("is not a saved plait sequence")
         _, version, length = _PREAMBLE.unpack(self._read(_PREAMBLE.size).tobytes())
-        if version != VERSION:
-            self._file.refuse(f"has format version {version}, and this plait reads version {VERSION}")
+        if version not in VERSIONS:
+            self._file.refuse(f"has format version {version}, and this plait reads up to version {VERSIONS[-1]}")
         if length > _MAX_HEADER_BYTES:
             self._damaged("its header is too long")
         text = self._read(length).tobytes()
@@ -229,6 +243,13 @@ class SavedFile:
         if reach.window and any(reach.nearest_within(ranges, row) != row for row in (*snapshots, rows)):
             self._damaged("its window lacks rows")
         return ranges, snapshots
+
+    def _check_switches(self, listed: Any) -> Switches:
+        with suppress(TypeError, ValueError):
+            switches = tuple((row, bytes.fromhex(key)) for row, key in listed)
+            if _ascend([row for row, _ in switches], 0, self.rows - 1):
+                return switches
+        self._damaged("its adapters are impossible")
 
     def _read_marks(self, count: int) -> Marks:
         marks = self._read(count * _MARK_BYTES).view("<i4").reshape(count, 4).astype(np.int32)

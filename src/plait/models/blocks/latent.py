@@ -7,6 +7,7 @@ result, so all heads attend to one remembered head: the latent, followed by a ro
 from dataclasses import replace
 from typing import NamedTuple
 
+from plait.adapter import Floats, LowRank
 from plait.graph.columns import Columns, Join
 from plait.graph.experts import ExpertLinear
 from plait.graph.ops import Attend, Node, Remember, require
@@ -15,7 +16,7 @@ from plait.models.blocks.linear import projection
 from plait.models.blocks.norm import rms_norm
 from plait.models.blocks.rope import Rope
 from plait.models.family import MAX_HEAD_WIDTH, Block, Parts
-from plait.models.rows import cut, transposed, unpacked
+from plait.models.rows import cut, derived, transposed, unpacked
 from plait.quant.tensor import Tensor
 
 # plait's own key, for a model whose latents are not normalised with the epsilon of its other norms.
@@ -38,7 +39,18 @@ def split_heads(both: Tensor, heads: int, widths: Widths) -> tuple[Tensor, Tenso
     require(both.shape == wanted, f"{both.name} is {list(both.shape)}, not {list(wanted)}")
     stack = replace(both, shape=(heads, height, widths.latent))
     # Quantized blocks run along rows, so they could only be transposed by rounding again. Floats lose nothing.
-    return transposed(unpacked(cut(stack, 0, widths.plain))), cut(stack, widths.plain, widths.value)
+    keys, values = transposed(unpacked(cut(stack, 0, widths.plain))), cut(stack, widths.plain, widths.value)
+
+    def by_head(pair: LowRank) -> Floats:
+        return pair.b.reshape(heads, height, pair.rank)
+
+    def for_keys(pair: LowRank) -> LowRank:
+        return LowRank(by_head(pair)[:, : widths.plain].swapaxes(1, 2), pair.a.T, pair.gain)
+
+    def for_values(pair: LowRank) -> LowRank:
+        return replace(pair, b=by_head(pair)[:, widths.plain :])
+
+    return derived(keys, both, "[keys]", for_keys), derived(values, both, "[values]", for_values)
 
 
 def _widths(parts: Parts, rotated: int) -> Widths:

@@ -15,10 +15,18 @@ def scratch(calls: Calls) -> Buffer:
     return buffer
 
 
+def bands_of(node: ops.Node) -> Register:
+    return Register.OUTPUT_BANDS if node.cropped else Register.ROW_BANDS
+
+
+def indices_of(by: str | None) -> tuple[Register, int]:
+    """The array that a lookup takes its indices from, and their stride."""
+    return (Register.POSITIONS, 4) if by == "position" else (Register.TAGS if by == "tag" else Register.TOKENS, 1)
+
+
 def _lookup(calls: Calls, node: ops.Lookup) -> None:
     table = calls.weights.matrices[node.table]
-    indices = {"position": (Register.POSITIONS, 4), "tag": (Register.TAGS, 1)}.get(node.by, (Register.TOKENS, 1))
-    arguments = (table.data, table.blocks, *indices, Register.EMBEDDINGS, float(node.scale))
+    arguments = (table.data, table.blocks, *indices_of(node.by), Register.EMBEDDINGS, float(node.scale))
     layout, passes = node.table.layout, node.by != "token_or_first"
     calls.row(node, matmul.lookup, *arguments, layout=layout, width=node.width, padding=node.padding, passes=passes)
 
@@ -39,9 +47,8 @@ def _linear(calls: Calls, node: ops.Linear) -> None:
     matrix, layout = calls.weights.matrices[node.weight], node.weight.layout
     x, out = _prepared(calls, node.x, layout), calls.result(node)
     arguments = (matrix.data, matrix.panels, matrix.blocks, x, x.size, count_of(node), out, out.size // 4)
-    bands = Register.OUTPUT_BANDS if node.cropped else Register.ROW_BANDS
     kernel = calls.jit.kernel(matmul.multiply, layout=layout)
-    calls.add(Call(kernel, (*arguments, scratch(calls)), out, bands, matrix.panels))
+    calls.add(Call(kernel, (*arguments, scratch(calls)), out, bands_of(node), matrix.panels))
     apply_vector(calls, node, "add", node.bias)
 
 
