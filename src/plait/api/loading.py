@@ -11,6 +11,8 @@ from plait.convert import quantizer
 from plait.engine.images import Eyes
 from plait.errors import InputError, UnsupportedError
 from plait.formats import Checkpoint, open_checkpoint
+from plait.graph.graph import Graph
+from plait.memory.experts import automatic_budget, parse_budget
 from plait.models import Description, describe, recognise
 from plait.models.weights import Recode
 from plait.runtime.capacity import kv_layout
@@ -30,6 +32,7 @@ def load(
     quant: str | None = None,
     threads: int | None = None,
     device: str = "cpu",
+    expert_cache: int | str | None = None,
     kv_type: str = "F16",
     context_size: int | None = None,
     micro_batch: int = 512,
@@ -46,6 +49,7 @@ def load(
         quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
         threads: By default, one for each core that the process may use.
         device: "cpu", or an NVIDIA GPU as "cuda" or "cuda:N".
+        expert_cache: The most bytes of experts on the device, such as "200M", or "off". By default, on if needed.
         kv_type: How keys and values are rounded: "F16" or "Q8_0".
         context_size: The most rows in memory, over all requests. By default, the model's trained length.
         micro_batch: The most prompt rows computed at once.
@@ -67,13 +71,27 @@ def load(
         quiet,
     )
     image_rows = None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1)
+    budget = None if expert_cache is None else parse_budget(expert_cache)
     recode = None if quant is None else quantizer(quant)
     backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else notice)
     checkpoint = open_checkpoint(source, screen=recognise)
     description = describe(checkpoint, recode=recode, overrides=overrides)
-    backend.load(description.graph("none" if description.generates or description.labels else "outputs"))
+    graph = description.graph("none" if description.generates or description.labels else "outputs")
+    _cache_experts(backend, graph, budget)
+    backend.load(graph)
     eyes = _eyes(checkpoint, description, backend, mmproj, recode, image_rows)
     return Model(checkpoint, description, backend, eyes, setup)
+
+
+def _cache_experts(backend: Backend, graph: Graph, budget: int | None) -> None:
+    experts = sum(stack.nbytes for stack in graph.expert_stacks)
+    if budget and not experts:
+        raise UnsupportedError("expert_cache is set, but the model has no experts")
+    if budget is None and experts:
+        others = sum(matrix.nbytes for matrix in graph.matrices) - experts
+        budget = automatic_budget(experts, others, backend.free_bytes())
+    if budget:
+        backend.cache_experts(graph.expert_stacks, budget)
 
 
 def _eyes(

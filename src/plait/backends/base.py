@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from plait.graph.graph import Graph
 from plait.graph.state import State
 from plait.graph.step import Step
+from plait.memory.experts import ExpertCache
 from plait.quant.layouts import Layout
+from plait.quant.tensor import Tensor
 
 # Called with the bytes done and the bytes in all.
 Progress = Callable[[int, int], None]
@@ -47,6 +49,11 @@ class Backend(Protocol):
 
     # Whether results are copied from another memory, so that it pays to shorten them there with `Largest`.
     remote: bool
+    # One for each tier that `cache_experts` has set up.
+    expert_caches: Sequence[ExpertCache]
+
+    def cache_experts(self, stacks: Sequence[Tensor], budget: int) -> None:
+        """Keep at most `budget` bytes of these stacks, and fetch the rest as steps need them. Call it before `load`."""
 
     def load(self, graph: Graph, progress: Progress | None = None) -> None:
         """Read and pack the graph's weights. `Storage.plan` loads any that are still missing."""

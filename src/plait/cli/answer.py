@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from plait.cli.terminal import aside, note, write
 
 if TYPE_CHECKING:
+    from plait.api import Model
     from plait.engine.results import Reply
     from plait.engine.waiting import Stream
 
@@ -30,12 +31,16 @@ def show(stream: "Stream") -> None:
             write("\n")
 
 
-def summary(reply: "Reply") -> str:
+def summary(reply: "Reply", model: "Model") -> str:
     usage = reply.usage
     counts = {"of images": usage.image_tokens, "cached": usage.cached_tokens}
     detail = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
     ending = {"length": "; stopped at the token limit", "cancelled": "; stopped"}.get(reply.finish_reason or "", "")
+    caches = "".join(
+        f"; expert cache on {cache.tier}: {cache.budget / 2**20:,.0f} MiB, {cache.hit_rate:.0%} hits"
+        for cache in model.backend.expert_caches
+    )
     return (
         f"[prompt: {usage.prompt_tokens} tokens{detail and f' ({detail})'}, {reply.prompt_rate:.0f}/s; "
-        f"answer: {usage.output_tokens} tokens, {reply.output_rate:.1f}/s{ending}]"
+        f"answer: {usage.output_tokens} tokens, {reply.output_rate:.1f}/s{caches}{ending}]"
     )

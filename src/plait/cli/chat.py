@@ -115,4 +115,4 @@ class Chat:
         if reply.finish_reason == "context":
             note(f"The context is full, so the answer is cut short.\n{_WAYS_ON}")
         if not self._quiet:
-            note(summary(reply) + "\n")
+            note(summary(reply, self._model) + "\n")

@@ -18,6 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
     add("-dev", "--device", default="cpu", help="cpu (default), cuda or cuda:N")
     add("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", help="at most this many layers on a GPU")
+    add("--expert-cache", metavar="SIZE", help="memory for experts, such as 200M, or off (default: on if needed)")
     add("-c", "--ctx-size", type=int, metavar="N", help="tokens in the context (default: the model's trained length)")
     add("-ub", "--ubatch-size", type=int, default=512, metavar="N", help="prompt tokens computed at once (512)")
     add("-b", "--batch-size", type=int, metavar="N", help="an upper bound on -ub")
@@ -48,6 +49,7 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
         quant=args.quant,
         threads=None if args.threads in (0, -1) else args.threads,
         device="cpu" if args.device == "none" or args.gpu_layers == "0" else args.device,
+        expert_cache=args.expert_cache,
         kv_type=args.cache_type_k,
         context_size=args.ctx_size or None,
         micro_batch=min(args.ubatch_size, args.batch_size or args.ubatch_size),

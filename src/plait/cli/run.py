@@ -76,7 +76,7 @@ def execute(args: Namespace) -> None:
         if stream.reply.finish_reason == "context":
             note(f"plait: the answer is cut short, as the context of {model.context_size} tokens is full (see -c)")
         if not args.quiet:
-            note(summary(stream.reply))
+            note(summary(stream.reply, model))
 
 
 def _prompt(args: Namespace) -> str | None:

@@ -1,6 +1,6 @@
 """/health and /metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fastapi import APIRouter, Response
 from prometheus_client import CollectorRegistry, generate_latest
@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from plait.engine.engine import Engine
+from plait.memory.experts import ExpertCache
 from plait.server.service import Served
 from plait.server.wire import json_response
 
@@ -25,7 +26,25 @@ async def health() -> Response:
 async def metrics(service: Served) -> Response:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(service.model.engine))
+    registry.register(_ExpertCollector(service.model.backend.expert_caches))
     return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+
+class _ExpertCollector(Collector):
+    def __init__(self, caches: Sequence[ExpertCache]) -> None:
+        self._caches = caches
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, name, field, meaning in (
+            (CounterMetricFamily, "hits", "hits", "Experts' matrices found in the cache."),
+            (CounterMetricFamily, "misses", "misses", "Experts' matrices that had to be fetched."),
+            (GaugeMetricFamily, "bytes", "budget", "The size of the expert cache."),
+        ):
+            metric = kind(f"plait:expert_cache_{name}", meaning, labels=["device"])
+            for cache in self._caches:
+                metric.add_metric([cache.tier], getattr(cache, field))
+            if self._caches:
+                yield metric
 
 
 class _EngineCollector(Collector):

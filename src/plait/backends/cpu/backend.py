@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from plait.backends.base import Progress
 from plait.backends.cpu import system
+from plait.backends.cpu.cached import CachedExperts
 from plait.backends.cpu.isa import choose
 from plait.backends.cpu.jit import Jit
 from plait.backends.cpu.kernels.matmul import BAND
@@ -15,14 +16,16 @@ from plait.backends.cpu.kernels.segments import SEGMENT
 from plait.backends.cpu.lower import lower
 from plait.backends.cpu.lower.calls import Calls
 from plait.backends.cpu.pages import Pages, Slots
-from plait.backends.cpu.program import Program, Register
+from plait.backends.cpu.program import Program, Register, Scratch
 from plait.backends.cpu.threads import Team
 from plait.backends.cpu.weights import Weights
 from plait.errors import InputError
 from plait.graph.graph import Graph
 from plait.graph.state import Paged, Recurrent, State
 from plait.graph.step import Step
+from plait.memory.experts import ExpertCache
 from plait.quant.layouts import Layout
+from plait.quant.tensor import Tensor
 
 MOST_THREADS = 1024
 # Up to this many rows, each segment of attention is an item of its own, so that a lone row keeps all cores busy.
@@ -43,13 +46,21 @@ class CpuBackend:
         self.weights = Weights(self.jit, self.threads)
         self.team = Team(self.jit, self.threads)
         self.turn = threading.Lock()
+        self.experts: CachedExperts | None = None
+        self.expert_caches: Sequence[ExpertCache] = ()
+
+    def cache_experts(self, stacks: Sequence[Tensor], budget: int) -> None:
+        with self.turn:
+            self.experts = CachedExperts(stacks, budget, self.weights, self.team)
+            self.expert_caches = (self.experts.cache,)
 
     def load(self, graph: Graph, progress: Progress | None = None) -> None:
         with self.turn:
             self.weights.load(graph.matrices, progress)
 
     def free_bytes(self) -> int:
-        return system.free_memory()
+        # Slots that are still empty are not yet counted as used.
+        return max(system.free_memory() - sum(cache.budget - cache.held for cache in self.expert_caches), 0)
 
     def storage(
         self, states: Sequence[State], pages: int, kv_type: Layout, window_pages: int = 0, slots: int = 0
@@ -65,18 +76,19 @@ class CpuBackend:
         # A plan holds the weights that it reads, so they go with the last one, and never from under a step.
         with self.turn:
             self.team.close()
-            self.weights = Weights(self.jit, self.threads)
+            self.weights, self.experts = Weights(self.jit, self.threads), None
 
 
 class CpuStorage:
     def __init__(self, backend: CpuBackend, pages: dict[Paged, Pages], slots: dict[Recurrent, Slots]) -> None:
         self._backend, self._pages, self._slots = backend, pages, slots
+        self._scratch = Scratch()
 
     def plan(self, graph: Graph) -> "CpuPlan":
         self._backend.load(graph)
         calls = Calls(self._backend.jit, self._backend.weights, self._pages, self._slots)
         lower(graph, calls)
-        return CpuPlan(self._backend, graph, calls)
+        return CpuPlan(self._backend, graph, calls, self._scratch)
 
     def copy(self, source: int, target: int, windowed: bool = False) -> None:
         for state, pages in self._pages.items():
@@ -94,11 +106,11 @@ class CpuStorage:
 
 
 class CpuPlan:
-    def __init__(self, backend: CpuBackend, graph: Graph, calls: Calls) -> None:
-        self._backend = backend
+    def __init__(self, backend: CpuBackend, graph: Graph, calls: Calls, scratch: Scratch) -> None:
+        self._backend, self._experts = backend, backend.experts
         self._outputs = {name: (node, calls.buffers[node]) for name, node in graph.outputs.items()}
         self._results = dict(self._outputs.values())
-        self.program = Program(calls.made, self._results.values(), backend.threads)
+        self.program = Program(calls.made, self._results.values(), backend.threads, scratch)
 
     def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
         rows, outputs = len(step.tokens), len(step.outputs)
@@ -109,14 +121,21 @@ class CpuPlan:
         counts = [1, rows, outputs, -(-rows // BAND), -(-outputs // BAND), splits, rows * splits]
         window = addresses[Register.PAGES] if step.window_pages is None else step.window_pages.ctypes.data
         recurrent = [0, 0, 0] if step.slots is None else [step.slots.ctypes.data, step.runs.ctypes.data, len(step.runs)]
+        scales = 0 if step.scales is None else step.scales.ctypes.data
         results = {
             node: np.empty((outputs if node.cropped else rows, buffer.size // 4), np.float32)
             for node, buffer in self._results.items()
         }
         with self._backend.turn:
-            self.program.registers[: len(Register)] = [*addresses, *counts, window, *recurrent]
+            self.program.registers[: len(Register)] = [*addresses, *counts, window, *recurrent, scales]
             for node, buffer in self._results.items():
                 self.program.place(buffer, results[node].ctypes.data)
             self.program.fit()
-            self._backend.team.run(*self.program.addresses)
+            self._run_legs()
         return {name: np.ascontiguousarray(results[node][:, : node.width]) for name, (node, _) in self._outputs.items()}
+
+    def _run_legs(self) -> None:
+        team, registers = self._backend.team, self.program.registers_address
+        for leg in self.program.legs:
+            for last in self._experts.groups(leg.fetches) if self._experts and leg.fetches else (True,):
+                team.run(leg.whole if last else leg.first_stage, registers)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from plait.backends.cpu.isa import Isa
 from plait.backends.cpu.kernel import KernelFunction, trace
 
-_NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _IN_ORDER = (ctypes.c_int64 * 32)(*range(32))
 _DIGEST_BYTES = 32
 
@@ -85,7 +85,7 @@ class Native:
     def __init__(self, address: int, engine: Any) -> None:
         self.address = address
         self._engine = engine  # owns the code
-        self._function = _NATIVE(address)
+        self._function = NATIVE(address)
 
     def __call__(self, *arguments: int | NDArray[Any], thread: int = 0) -> None:
         """Run item 0 on this thread, without the GIL."""

@@ -2,15 +2,19 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plait.backends.cpu import system
 from plait.backends.cpu.jit import Native
+from plait.quant.tensor import Tensor
 
 
 class Register(IntEnum):
@@ -37,6 +41,8 @@ class Register(IntEnum):
     SLOTS = auto()
     RUN_LIST = auto()
     RUN_COUNT = auto()
+    # Set only for a graph with adapters.
+    SCALES = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +64,14 @@ class Counter:
 Argument = Buffer | Counter | Register | int | float | np.ndarray[Any, Any]
 
 
+class Fetch(NamedTuple):
+    """What a product needs from the expert cache before it can run."""
+
+    stack: Tensor
+    demand: NDArray[np.int64]  # each expert's rows, written by an earlier stage
+    slots: NDArray[np.int32]  # for the cache to write: where each expert is, or -1 to leave it for another group
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """A kernel, run for `count` times `spread` items. One with no `spread` is a row kernel.
@@ -73,6 +87,7 @@ class Call:
     spread: int | None = None
     gathers: bool = False
     after: "Call | None" = None
+    fetch: Fetch | None = None
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -98,23 +113,50 @@ def stages_of(calls: Iterable[Call]) -> list[list[Call]]:
     return [stages[key] for key in sorted(stages, key=lambda key: key[0])]
 
 
+class Leg:
+    """Stages that run with no Python between them. The first is run once for each group of the experts it fetches."""
+
+    def __init__(self, stages: Sequence[list[int]], fetches: Sequence[Fetch]) -> None:
+        self.fetches = fetches
+        self._words = [np.array([len(part), *chain(*part)], np.int64) for part in (stages[:1], stages)]
+        self.first_stage, self.whole = (words.ctypes.data for words in self._words)
+
+
+class Scratch:
+    """Buffers' memory, which programs that take turns can share. A model cut into pieces has two for each layer."""
+
+    def __init__(self) -> None:
+        self._held: WeakValueDictionary[tuple[Register | None, int, int], NDArray[np.uint8]] = WeakValueDictionary()
+
+    def take(self, buffers: Mapping[int, Buffer], room: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        """Separate memory for each of one program's buffers."""
+        taken: dict[int, int] = defaultdict(int)
+        for slot, buffer in buffers.items():
+            taken[buffer.size] += 1
+            memory = self._held.get(key := (buffer.count, buffer.size, taken[buffer.size]))
+            if memory is None or len(memory) < room * buffer.size:
+                memory = self._held[key] = system.reserve(room * buffer.size, dense=True)
+            yield slot, memory
+
+
 class Program:
     """Calls, ready to run once `fit` has been given the step's counts and `place` the addresses of `external`."""
 
-    def __init__(self, calls: Iterable[Call], external: Iterable[Buffer], threads: int) -> None:
+    def __init__(self, calls: Iterable[Call], external: Iterable[Buffer], threads: int, scratch: Scratch) -> None:
         self.stages = stages_of(calls)
-        self._threads = threads
+        self._threads, self._scratch = threads, scratch
         self._values = [0] * len(Register)
         self._slots = {buffer: self._add(0, buffer.size, 0) for buffer in external}
         self._counters: dict[Counter, int] = {}
         self._shared: dict[int, Buffer] = {}
         self._memory: dict[int, np.ndarray[Any, Any]] = {}
         self._assign_buffers()
-        words = [len(self.stages)]
-        for stage in self.stages:
-            words += self._encode(stage)
-        self.words, self.registers = np.array(words, np.int64), np.array(self._values, np.int64)
-        self.addresses = (self.words.ctypes.data, self.registers.ctypes.data)
+        words = [self._encode(stage) for stage in self.stages]
+        fetches = [[call.fetch for call in stage if call.fetch] for stage in self.stages]
+        cuts = [0, *(index for index, found in enumerate(fetches) if found), len(words)]
+        self.legs = [Leg(words[start:stop], fetches[start]) for start, stop in pairwise(cuts)]
+        self.registers = np.array(self._values, np.int64)
+        self.registers_address = self.registers.ctypes.data
         self._room = dict.fromkeys((buffer.count for buffer in self._shared.values()), 0)
 
     def place(self, buffer: Buffer, address: int) -> None:
@@ -126,10 +168,9 @@ class Program:
             needed = self._threads if count is None else int(self.registers[count])
             if needed > room:
                 room = max(needed, min(2 * room, needed + 256))
-                for slot, buffer in self._shared.items():
-                    if buffer.count == count:
-                        self._memory[slot] = system.reserve(room * buffer.size, dense=True)
-                        self.registers[slot] = self._memory[slot].ctypes.data
+                buffers = {slot: buffer for slot, buffer in self._shared.items() if buffer.count == count}
+                for slot, memory in self._scratch.take(buffers, room):
+                    self._memory[slot], self.registers[slot] = memory, memory.ctypes.data
                 self._room[count] = room
 
     def _add(self, *values: int) -> int:

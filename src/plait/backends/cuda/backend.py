@@ -20,6 +20,7 @@ from plait.backends.cuda.weights import Weights
 from plait.graph.graph import Graph
 from plait.graph.state import Paged, State
 from plait.graph.step import Step
+from plait.memory.experts import ExpertCache
 from plait.quant.layouts import Layout
 
 # A captured graph keeps its memory, and saves little once the kernels are long.
@@ -35,6 +36,7 @@ class CudaBackend:
         self.device = device
         self.weights = Weights(device)
         self._lock = threading.Lock()
+        self.expert_caches: Sequence[ExpertCache] = ()
 
     @contextmanager
     def turn(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ and its own place; then for each place, its pair; then for each band, its expert
 import math
 from dataclasses import dataclass
 
-from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row, Tally
+from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row, Tally, Words
 from plait.backends.cpu.kernels import matmul, numerics
 from plait.backends.cpu.kernels.panels import format_of
 from plait.backends.cpu.kernels.rows import copy, padded
@@ -110,6 +110,7 @@ def sort(
     choices: Floats,
     rows: Int,
     scratch: Row,
+    demand: Words,
     tally: Tally,
     roster: Ints,
     *,
@@ -117,7 +118,7 @@ def sort(
     slots: int,
     routed: bool,
 ) -> None:
-    """Write the roster, and the number of its bands. `scratch` holds three int64 for each expert."""
+    """Write the roster, and count its bands and each expert's pairs. `scratch` holds three int64 for each expert."""
     placings, occupants, bands = _sections(roster, rows * slots)
     starts, ends, nexts = (scratch.view(i64) + part * experts for part in range(3))
 
@@ -135,6 +136,7 @@ def sort(
     filled, count = k.variable(0), k.variable(0)
     for expert in k.range(experts):
         starts[expert] = nexts[expert] = filled
+        demand[expert] = ends[expert]
         filled += ends[expert]
         ends[expert] = filled
         for first in k.range(starts[expert], filled, matmul.BAND):
@@ -171,6 +173,7 @@ def prepare(
 def multiply(
     k: Kernel,
     weights: Bytes,
+    homes: Ints,
     panels: Int,
     blocks: Int,
     x: Bytes,
@@ -184,7 +187,10 @@ def multiply(
     *,
     layout: Layout,
 ) -> None:
-    """One panel of an expert times one band. An expert has `panels` panels, and `out` is [pairs, stride]."""
+    """One panel of an expert times one band. `out` is [pairs, stride].
+
+    `weights` are matrices of `panels` panels. `homes` says which is each expert's; one with -1 is left out.
+    """
     form, index = format_of(layout, k.isa), k.item % panels
     _, occupants, bands = _sections(roster, rows * slots)
     expert, first, size = _fields(bands, k.item // panels)
@@ -192,9 +198,9 @@ def multiply(
     def target(row: Index) -> Pointer:
         return out + occupants[first + row].to(i64) * stride + index * k.isa.panel
 
-    matmul.multiply_band(
-        k, form, weights, expert * panels + index, blocks, x + first * row_bytes, size, scratch, target
-    )
+    home, band = homes[expert].to(i64), x + first * row_bytes
+    with k.when(home >= 0):
+        matmul.multiply_band(k, form, weights, home * panels + index, blocks, band, size, scratch, target)
 
 
 def add_bias(k: Kernel, x: Row, choice: Row, bias: Floats, out: Row, *, width: int, slots: int, routed: bool) -> None:

@@ -6,7 +6,7 @@ from plait.backends.cpu.kernels import experts, matmul, rows
 from plait.backends.cpu.kernels.panels import format_of
 from plait.backends.cpu.lower import products
 from plait.backends.cpu.lower.calls import Calls, Rules, count_of
-from plait.backends.cpu.program import Buffer, Call, Counter, Register
+from plait.backends.cpu.program import Buffer, Call, Counter, Fetch, Register
 from plait.graph.experts import Blend, ExpertLinear, Route
 
 
@@ -26,7 +26,9 @@ def _roster(calls: Calls, node: ExpertLinear) -> tuple[Buffer, Counter]:
     if key not in calls.shared:
         roster, bands = calls.shared[key] = Buffer(count, node.slots * experts.ROSTER_BYTES, by_row=False), Counter()
         kernel = calls.jit.kernel(experts.sort, experts=total, slots=node.slots, routed=bool(node.route))
-        arguments = (calls.buffers[node.route] if node.route else 0, count, Buffer(None, 24 * total), bands, roster)
+        demand = calls.shared[Fetch, roster] = np.zeros(total, np.int64)
+        choices = calls.buffers[node.route] if node.route else 0
+        arguments = (choices, count, Buffer(None, 24 * total), demand, bands, roster)
         calls.add(Call(kernel, arguments, roster, Register.ONE, 1))
     found: tuple[Buffer, Counter] = calls.shared[key]
     return found
@@ -49,11 +51,13 @@ def _prepared(calls: Calls, node: ExpertLinear, roster: Buffer) -> Buffer:
 def _expert_linear(calls: Calls, node: ExpertLinear) -> None:
     matrix, (total, width, _), slots = calls.weights.matrices[node.weight], node.weight.shape, node.slots
     roster, bands = _roster(calls, node)
-    x, panels, stride = _prepared(calls, node, roster), matrix.panels // total, rows.padded(width)
+    x, panels, stride = _prepared(calls, node, roster), -(-width // calls.jit.isa.panel), rows.padded(width)
     out = calls.buffers[node] = Buffer(count_of(node), 4 * slots * stride)
-    arguments = (matrix.data, panels, matrix.blocks, x, x.size // slots, roster, count_of(node), slots, out, stride)
+    homes = np.arange(total, dtype=np.int32)
+    fetch = Fetch(node.weight, calls.shared[Fetch, roster], homes) if matrix.cached else None
+    arguments = (matrix.data, homes, panels, matrix.blocks, x, x.size // slots, roster, count_of(node), slots, out)
     kernel = calls.jit.kernel(experts.multiply, layout=node.weight.layout)
-    calls.add(Call(kernel, (*arguments, products.scratch(calls)), out, bands, panels))
+    calls.add(Call(kernel, (*arguments, stride, products.scratch(calls)), out, bands, panels, fetch=fetch))
     if stride != width:
         # Products write whole panels, so the slots were kept apart.
         calls.row(node, rows.columns, node, 0, stride, runs=slots, count=width)
