@@ -4,14 +4,14 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from plait.errors import FileError, PlaitError, UnsupportedError
 from plait.formats.files import atomic_path, read_object
-from plait.formats.selection import select
+from plait.formats.selection import PEFT_CONFIG, select
 from plait.formats.settings import Settings
 
 NAME = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[-.\w]*/\w[-.\w]*)(?::([-.\w/]+))?", re.ASCII)
@@ -21,6 +21,12 @@ _LISTING = "plait-listing.json"
 
 # Is shown config.json before any weights are downloaded, and raises if they would be of no use.
 Screen = Callable[[Mapping[str, Any]], object]
+
+
+class Select(Protocol):
+    """Picks the files to download, as `select` does for a model."""
+
+    def __call__(self, owner: str, files: Sequence[str], tag: str | None, *, weights: bool) -> list[str]: ...
 
 
 def _cache() -> Path:
@@ -33,10 +39,10 @@ def _cache() -> Path:
 def _target(snapshot: Path, needed: list[str]) -> Path:
     if missing := [file for file in needed if not (snapshot / file).is_file()]:
         raise FileError(f"{snapshot / missing[0]} is missing")
-    return snapshot / needed[0] if needed[0].lower().endswith(".gguf") else snapshot
+    return snapshot / needed[0] if needed[0].lower().endswith((".gguf", PEFT_CONFIG)) else snapshot
 
 
-def _download(repo: str, tag: str | None, weights: bool, screen: Screen | None, home: Path) -> Path:
+def _download(repo: str, tag: str | None, weights: bool, screen: Screen | None, select: Select, home: Path) -> Path:
     import huggingface_hub
 
     info = huggingface_hub.model_info(repo, timeout=15)
@@ -61,7 +67,7 @@ def _reason(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def fetch(repo: str, tag: str | None, *, weights: bool, screen: Screen | None) -> Path:
+def fetch(repo: str, tag: str | None, *, weights: bool, screen: Screen | None, select: Select = select) -> Path:
     """The local GGUF file or folder of a repository, downloading only what is needed and missing."""
     home = _cache() / f"models--{repo.replace('/', '--')}"
     with suppress(PlaitError):
@@ -69,7 +75,7 @@ def fetch(repo: str, tag: str | None, *, weights: bool, screen: Screen | None) -
         needed = select(repo, listing.items("files", str), tag, weights=weights)
         return _target(home / "snapshots" / listing.text("snapshot"), needed)
     try:
-        return _download(repo, tag, weights, screen, home)
+        return _download(repo, tag, weights, screen, select, home)
     except PlaitError:
         raise
     except Exception as error:  # The client raises its own errors, its HTTP library's and the system's.

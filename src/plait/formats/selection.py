@@ -7,6 +7,8 @@ from plait.errors import FileError, UnsupportedError
 from plait.formats.gguf_reader import SHARD
 from plait.formats.safetensors import INDEX, WEIGHTS
 
+PEFT_CONFIG = "adapter_config.json"
+
 _PREFERRED = ("Q4_K_M", "Q8_0")
 _SETTINGS = re.compile(
     r"(config|generation_config|modules|sentence_bert_config|config_sentence_transformers|\d+_\w+/config"
@@ -20,7 +22,7 @@ def _tagged(models: Sequence[str], tag: str) -> list[str]:
     return [model for model in models if pattern.search(model)]
 
 
-def _gguf_files(owner: str, files: Sequence[str], tag: str | None) -> list[str]:
+def gguf_files(owner: str, files: Sequence[str], tag: str | None) -> list[str]:
     parts: dict[str, list[str]] = {}
     for file in sorted(files):
         if file.lower().endswith(".gguf") and not re.search(r"mmproj|imatrix\.gguf$", file, re.IGNORECASE):
@@ -48,7 +50,7 @@ def select(owner: str, files: Sequence[str], tag: str | None, *, weights: bool =
     stored = [WEIGHTS] if WEIGHTS in files else [INDEX, *stored] if INDEX in files else []
     settings = [file for file in files if _SETTINGS.fullmatch(file)]
     if tag or not settings or (not stored and any(file.lower().endswith(".gguf") for file in files)):
-        return _gguf_files(owner, files, tag)
+        return gguf_files(owner, files, tag)
     if weights and not stored:
         raise UnsupportedError(f"{owner} has no {WEIGHTS}; plait never loads pickled weights, which can run code")
     # sentence-transformers keeps each Dense module's weights in a folder of its own.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from plait.formats.settings import Settings
 from plait.graph.ops import Angles, Node
-from plait.models.hf.source import Source
+from plait.models.hf.source import Draft, Source
 from plait.models.weights import Weights
 from plait.quant.tensor import Tensor
 
@@ -98,6 +98,10 @@ class Family:
     build: Callable[[Parts], Network]
     sources: tuple[Source, ...]
     causal: bool = True
+    # Moves the rows and columns that GGUF keeps in another order. It serves adapters too, whose base may be a GGUF
+    # file: then the draft has that file's settings and an empty config.
+    arrange: Callable[[Draft], None] = lambda draft: None
+    alternating_experts: bool = False  # in transformers' fused stacks, the outputs of gate and up take turns
     # For the manual's table: a remark, and the published models that have been compared with transformers.
     notes: str = ""
     checked: tuple[str, ...] = ()

@@ -8,7 +8,7 @@ from plait.models.blocks.norm import pre_norm, rms_norm
 from plait.models.blocks.rope import rope, yarn_magnitude
 from plait.models.family import Block, Family, Layer, Network, Parts
 from plait.models.hf.experts import expert_names, translate_experts
-from plait.models.hf.latent import LATENT_NAMES, translate_latent_decoder
+from plait.models.hf.latent import LATENT_NAMES, interleave, translate_latent_decoder
 from plait.models.hf.rope import rope_parameters
 from plait.models.hf.shared import DECODER_NAMES
 from plait.models.hf.source import Draft, Source
@@ -49,10 +49,10 @@ def build(parts: Parts) -> Network:
     return Network(layers, output_norm=rms_norm(parts, "output_norm"))
 
 
-def _translate(draft: Draft, *, interleaved: bool) -> None:
+def _translate(draft: Draft) -> None:
     config, settings = draft.config, draft.settings
     config.expect("moe_layer_freq", 1)
-    translate_latent_decoder(draft, interleaved=interleaved)
+    translate_latent_decoder(draft)
     translate_experts(draft)
     # llama.cpp needs this key.
     settings.setdefault("expert_shared_count", 0)
@@ -70,7 +70,7 @@ def translate_v2(draft: Draft) -> None:
     config.expect("scoring_func", "softmax")
     # transformers ignores this setting, and DeepSeek's own code does not.
     config.expect("norm_topk_prob", False)
-    _translate(draft, interleaved=True)
+    _translate(draft)
     if not config.choice("topk_method", {"greedy": False, "group_limited_greedy": True}, "greedy"):
         settings["expert_group_count"] = settings["expert_group_used_count"] = 1
 
@@ -78,8 +78,13 @@ def translate_v2(draft: Draft) -> None:
 def translate_v3(draft: Draft) -> None:
     draft.config.expect("scoring_func", "sigmoid")
     draft.config.expect("topk_method", "noaux_tc")
-    _translate(draft, interleaved=draft.config.flag("rope_interleave", True))
+    _translate(draft)
     draft.settings["expert_gating_func"] = 2
+
+
+def arrange(draft: Draft) -> None:
+    if draft.config.text("model_type", "") == "deepseek_v3" and not draft.config.flag("rope_interleave", True):
+        interleave(draft)
 
 
 DEEPSEEK2 = Family(
@@ -89,5 +94,6 @@ DEEPSEEK2 = Family(
         Source("deepseek_v2", _NAMES, translate_v2, _V2),
         Source("deepseek_v3", _NAMES, translate_v3, _V3, aliases={"num_mtp_layers": "num_nextn_predict_layers"}),
     ),
+    arrange=arrange,
     notes="DeepSeek V2, V2-Lite, V3 and R1, with [latent attention](#latent-attention)",
 )

@@ -86,7 +86,12 @@ def translate_moe(draft: Draft) -> None:
 def translate_vision(draft: Draft) -> None:
     translate_decoder(draft, partial=1)
     translate_sections(draft, [8, 12, 12])
-    # transformers rotates neighbouring columns, and GGUF puts the even ones first.
+
+
+def arrange(draft: Draft) -> None:
+    """transformers rotates neighbouring columns. With M-RoPE, GGUF puts the even ones first."""
+    if not any(draft.settings.get("rope.dimension_sections", ())):
+        return
     head_width, rotated = draft.settings["attention.key_length"], draft.settings["rope.dimension_count"]
     head = np.r_[0:rotated:2, 1:rotated:2, rotated:head_width]
     for name, tensor in draft.tensors.items():
@@ -119,6 +124,7 @@ GLM4 = Family(
     "glm4",
     build,
     (Source("glm4", _NAMES, translate, _DEFAULTS), _VISION),
+    arrange=arrange,
     notes="GLM-4-0414 and GLM-Z1; GLM-4.1V, with images",
 )
 GLM4_MOE = Family("glm4moe", build_moe, (_MOE, _VISION_MOE), notes="GLM-4.5 and GLM-4.6; GLM-4.5V, with images")

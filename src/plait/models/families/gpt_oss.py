@@ -103,5 +103,6 @@ GPT_OSS = Family(
     "gpt-oss",
     build,
     (Source("gpt_oss", _NAMES, translate, _DEFAULTS, quantized=("mxfp4",)),),
+    alternating_experts=True,
     notes="MXFP4 experts stay packed",
 )

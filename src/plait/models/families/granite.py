@@ -9,7 +9,7 @@ from plait.models.blocks.rope import rope
 from plait.models.families import llama
 from plait.models.family import Family, Network, Parts
 from plait.models.hf.experts import expert_names, translate_experts
-from plait.models.hf.shared import DECODER_NAMES
+from plait.models.hf.shared import DECODER_NAMES, translate_decoder
 from plait.models.hf.source import Draft, Source
 
 _MOE = "layers.{}.block_sparse_moe"
@@ -49,7 +49,7 @@ def build(parts: Parts) -> Network:
 
 
 def translate(draft: Draft) -> None:
-    llama.translate(draft)
+    translate_decoder(draft)
     draft.settings.update({ours: draft.config.positive(theirs, 1) for theirs, ours in _SCALES.items()})
 
 
@@ -58,10 +58,13 @@ def translate_moe(draft: Draft) -> None:
     translate_experts(draft)
 
 
-GRANITE = Family("granite", build, (Source("granite", DECODER_NAMES, translate, llama.DEFAULTS),))
+GRANITE = Family(
+    "granite", build, (Source("granite", DECODER_NAMES, translate, llama.DEFAULTS),), arrange=llama.arrange
+)
 GRANITE_MOE = Family(
     "granitemoe",
     build,
     (Source("granitemoe", _MOE_NAMES, translate_moe, llama.DEFAULTS),),
+    arrange=llama.arrange,
     checked=("granite-3.1-1b-a400m-instruct",),
 )

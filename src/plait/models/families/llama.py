@@ -32,9 +32,8 @@ def build(parts: Parts) -> Network:
     return decoder(parts, rope(parts, adjacent=True), feed=mixture)
 
 
-def translate(draft: Draft) -> None:
-    translate_decoder(draft)
-    # transformers rotates a head's two halves against each other; GGUF interleaves them, to rotate neighbours.
+def arrange(draft: Draft) -> None:
+    """transformers rotates a head's two halves against each other; GGUF interleaves them, to rotate neighbours."""
     head_width = draft.settings["attention.key_length"]
     for name, tensor in draft.tensors.items():
         # A shape that does not fit is refused when the model is built.
@@ -44,7 +43,7 @@ def translate(draft: Draft) -> None:
 
 
 def translate_mistral(draft: Draft) -> None:
-    translate(draft)
+    translate_decoder(draft)
     translate_windows(draft, draft.config.integer("sliding_window", 0, low=0), [True] * draft.settings["block_count"])
 
 
@@ -53,7 +52,7 @@ def translate_mixtral(draft: Draft) -> None:
     translate_experts(draft)
 
 
-_LLAMA = Source("llama", DECODER_NAMES, translate, DEFAULTS)
+_LLAMA = Source("llama", DECODER_NAMES, translate_decoder, DEFAULTS)
 _MISTRAL = Source("mistral", DECODER_NAMES, translate_mistral, {"rope_theta": 10_000, "sliding_window": 4096})
 LLAMA = Family(
     "llama",
@@ -62,10 +61,14 @@ LLAMA = Family(
         _LLAMA,
         _MISTRAL,
         Source("mixtral", _MIXTRAL_NAMES, translate_mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
-        *(Source(name, DECODER_NAMES, translate, DEFAULTS, *_IDEFICS3_TEXT) for name in ("idefics3", "smolvlm")),
+        *(
+            Source(name, DECODER_NAMES, translate_decoder, DEFAULTS, *_IDEFICS3_TEXT)
+            for name in ("idefics3", "smolvlm")
+        ),
         inside_llava(_LLAMA),
         inside_llava(_MISTRAL),
     ),
+    arrange=arrange,
     notes="Biases; Mistral's sliding window; Mixtral's experts",
     checked=("SmolLM2-135M-Instruct",),
 )

@@ -64,7 +64,6 @@ def translate_next(draft: Draft) -> None:
 def translate_35(draft: Draft) -> None:
     _translate(draft)
     translate_sections(draft, [11, 11, 10])
-    tile_heads(draft)
 
 
 def translate_35_moe(draft: Draft) -> None:
@@ -81,10 +80,11 @@ def _sources(translate: Callable[[Draft], None], *model_types: str, **defaults: 
 
 
 QWEN3_NEXT = Family("qwen3next", lambda parts: build(parts, qwen35=False), _sources(translate_next, "qwen3_next"))
-QWEN35 = Family("qwen35", build, _sources(translate_35, "qwen3_5", "qwen3_5_text"), notes="Images")
+QWEN35 = Family("qwen35", build, _sources(translate_35, "qwen3_5", "qwen3_5_text"), arrange=tile_heads, notes="Images")
 QWEN35_MOE = Family(
     "qwen35moe",
     build,
     _sources(translate_35_moe, "qwen3_5_moe", "qwen3_5_moe_text", intermediate_size=512),
+    arrange=tile_heads,
     notes="Images",
 )

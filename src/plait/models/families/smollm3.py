@@ -4,7 +4,7 @@ from plait.models.blocks.decoder import decoder
 from plait.models.blocks.rope import rope
 from plait.models.families import llama
 from plait.models.family import Family, Network, Parts
-from plait.models.hf.shared import DECODER_NAMES, translate_windows
+from plait.models.hf.shared import DECODER_NAMES, translate_decoder, translate_windows
 from plait.models.hf.source import Draft, Source
 
 _PATTERN = "attention.rope_pattern"
@@ -21,7 +21,7 @@ def build(parts: Parts) -> Network:
 
 
 def translate(draft: Draft) -> None:
-    llama.translate(draft)
+    translate_decoder(draft)
     config, layers = draft.config, draft.settings["block_count"]
     # Despite its name, the list has a 1 for each layer that does rotate.
     usual = _rotating(layers, config.integer("no_rope_layer_interval", 4))
@@ -34,4 +34,5 @@ SMOLLM3 = Family(
     "smollm3",
     build,
     (Source("smollm3", DECODER_NAMES, translate, {"rope_theta": 2e6, "tie_word_embeddings": True}),),
+    arrange=llama.arrange,
 )

@@ -27,20 +27,23 @@ LATENT_NAMES = MappingProxyType(
 _EPS = 1e-6
 
 
-def _interleave(draft: Draft, widths: Widths) -> None:
+def interleave(draft: Draft) -> None:
     """Make neighbours of the outputs that the checkpoint rotates half against half."""
-    pairs = np.arange(widths.rotated).reshape(2, -1).T.ravel()
+    settings = draft.settings
+    latent = settings["attention.kv_lora_rank"]
+    rotated = settings["attention.key_length"] - latent
+    pairs = np.arange(rotated).reshape(2, -1).T.ravel()
     for name, tensor in draft.tensors.items():
         part = name.split(".")[-2]
-        before = widths.latent if part == "attn_kv_a_mqa" else widths.plain
+        before = latent if part == "attn_kv_a_mqa" else settings["attention.key_length_mla"] - rotated
         # A shape that does not fit is refused when the model is built.
-        if part in ("attn_q", "attn_q_b", "attn_kv_a_mqa") and tensor.shape[0] % (before + widths.rotated) == 0:
-            order = np.arange(tensor.shape[0]).reshape(-1, before + widths.rotated)
+        if part in ("attn_q", "attn_q_b", "attn_kv_a_mqa") and tensor.shape[0] % (before + rotated) == 0:
+            order = np.arange(tensor.shape[0]).reshape(-1, before + rotated)
             order[:, before:] = order[:, before + pairs]
             draft.tensors[name] = reorder(tensor, order.ravel())
 
 
-def translate_latent_decoder(draft: Draft, *, interleaved: bool = True) -> None:
+def translate_latent_decoder(draft: Draft) -> None:
     config, settings = draft.config, draft.settings
     keys = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
     widths = Widths(*(config.integer(key, high=MAX_HEAD_WIDTH) for key in keys))
@@ -64,8 +67,6 @@ def translate_latent_decoder(draft: Draft, *, interleaved: bool = True) -> None:
     )
     if settings["attention.layer_norm_rms_epsilon"] != _EPS:
         settings[LATENT_EPS] = _EPS
-    if not interleaved:
-        _interleave(draft, widths)
     for name in [name for name in draft.tensors if name.endswith(".attn_kv_b.weight")]:
         for part, stack in zip(("k_b", "v_b"), split_heads(draft.tensors.pop(name), heads, widths), strict=True):
             draft.add(name.replace("kv_b", part), stack)

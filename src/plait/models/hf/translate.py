@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.errors import FileError, UnsupportedError
 from plait.formats.checkpoint import Checkpoint
@@ -33,22 +33,39 @@ def _target(source: Source, pattern: str) -> str | None:
     return source.names.get(pattern)
 
 
+class Place(NamedTuple):
+    name: str  # in GGUF
+    expert: int | None  # for a member of a stack
+
+
+def _bare(source: Source, name: str) -> tuple[str, list[int]]:
+    """A tensor's name without its prefix, and the numbers in it."""
+    bare = re.sub(f"^(?:{source.prefix})", "", name)
+    return bare, [int(number) for number in _NUMBER.findall(bare)]
+
+
+def place_of(source: Source, name: str) -> Place | None:
+    bare, numbers = _bare(source, name)
+    if not (target := _target(source, _NUMBER.sub("{}", bare))) or "{" in bare:
+        return None
+    return Place(target.format(*numbers), numbers[-1] if len(numbers) > target.count("{}") else None)
+
+
 def rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> None:
     config, stacks = draft.config, defaultdict[str, dict[int, Tensor]](dict)
     # Layers that predict further tokens, for drafting, are numbered after the others.
     drafting = config.integer("num_nextn_predict_layers", 0, low=0)
     first = config.integer("num_hidden_layers") if drafting else 0
     for name, tensor in tensors.items():
-        bare = re.sub(f"^(?:{source.prefix})", "", name)
-        numbers = [int(number) for number in _NUMBER.findall(bare)]
+        bare, numbers = _bare(source, name)
         if re.fullmatch(source.ignored, bare) or (numbers and first <= numbers[0] < first + drafting):
             continue
-        if not (target := _target(source, _NUMBER.sub("{}", bare))) or "{" in bare:
+        if not (place := place_of(source, name)):
             raise UnsupportedError(f"tensor {name} is no part of the {source.model_type} model that plait runs")
-        if len(numbers) > target.count("{}"):
-            stacks[target.format(*numbers)][numbers[-1]] = tensor
+        if place.expert is None:
+            draft.add(place.name, tensor)
         else:
-            draft.add(target.format(*numbers), tensor)
+            stacks[place.name][place.expert] = tensor
     for name, members in stacks.items():
         if missing := set(range(len(members))) - set(members):
             raise FileError(f"expert {min(missing)} of tensor {name} is missing")
@@ -98,6 +115,7 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     draft = Draft(_config(source, checkpoint.metadata), {})
     rename(source, checkpoint.tensors, draft)
     source.translate(draft)
+    family.arrange(draft)
     pooling, embedding = embedding_keys(checkpoint.path, draft if source.dense_modules else None)
     if pooling:
         draft.settings["pooling_type"] = keys.POOLINGS.index(pooling)
