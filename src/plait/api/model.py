@@ -1,5 +1,6 @@
 """`Model`: a loaded model, as a Python user sees it."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +10,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 from weakref import WeakSet
 
+from plait.adapter import Adapter, Mix
 from plait.backends.base import Backend
+from plait.engine.adapting import Scales
 from plait.engine.embedding import Embedder, Floats, Item, Pooling, normalized
 from plait.engine.engine import Engine, longest_sequence
 from plait.engine.images import Eyes
@@ -66,7 +69,7 @@ def notice(line: str) -> None:
 class Model:
     """A loaded model; `load` makes one. Any number of threads may call it, and their requests are batched together.
 
-    `options` are those of `SamplingOptions`; see docs/sampling.md.
+    `options` are those of `SamplingOptions`, and `adapters`; see docs/sampling.md and docs/adapters.md.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class Model:
         self.name = checkpoint.name
         self.description = description
         self.backend = backend
+        self._config = checkpoint.metadata if checkpoint.kind == "hf" else {}
         try:
             self._tokenizer: Tokenizer | PlaitError = read_tokenizer(checkpoint)
         except PlaitError as error:
@@ -82,7 +86,8 @@ class Model:
         self._eyes = eyes
         self._setup = setup
         self._contexts: WeakSet[Context] = WeakSet()
-        self._lock = threading.Lock()  # keeps a new context from slipping past `close`
+        self._adapters: WeakSet[Adapter] = WeakSet()
+        self._lock = threading.Lock()  # keeps a new context or adapter from slipping past `close`
         self._closed = False
         self._context = self.context(sequences=setup.max_sequences + CACHED_SEQUENCES)
         self.context_size = longest_sequence(self._context)
@@ -146,7 +151,7 @@ class Model:
     def generate(self, prompt: PromptLike, *, stream: Literal[True], **options: Any) -> Stream: ...
     def generate(self, prompt: PromptLike, *, stream: bool = False, **options: Any) -> Reply | Stream:
         """Continue text, token ids, or a list mixing those with pictures and arrays of [rows, input width]."""
-        return self._run(self.request(prompt, self.options(options)), stream)
+        return self._run(self._requests(**options)(prompt), stream)
 
     @overload
     def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Reply: ...
@@ -158,30 +163,38 @@ class Model:
 
     def generate_many(self, prompts: Iterable[PromptLike], **options: Any) -> list[Reply]:
         """`generate` for each prompt, batched, in order. All are checked before any is run."""
-        sampling = self.options(options)
-        return self._run_many(_each("prompts", prompts, lambda prompt: self.request(prompt, sampling)))
+        return self._run_many(_each("prompts", prompts, self._requests(**options)))
 
     def chat_many(self, conversations: Iterable[Messages], **options: Any) -> list[Reply]:
         """`chat` for each conversation, batched, in order. All are checked before any is run."""
         return self._run_many(_each("conversations", conversations, self._chat_requests(**options)))
 
-    def request(self, prompt: PromptLike, options: SamplingOptions, *, continuing: bool = True) -> Request:
+    def request(
+        self, prompt: PromptLike, options: SamplingOptions, *, adapters: Scales | None = None, continuing: bool = True
+    ) -> Request:
         """A checked request, for callers that hand it to `engine` themselves."""
         self._check_generates()
-        rows = Prompt(prompt_parts(prompt, self.tokenizer, self._eyes), self._context.rules)
+        rows = Prompt(prompt_parts(prompt, self.tokenizer, self._eyes), self._context.rules, self._scales(adapters))
         grammar = self._grammars.matcher(options) if options.constraints else None
         request = Request(rows, options, self.tokenizer, grammar=grammar, continuing=continuing)
         self.engine.check(request)
         return request
 
     def chat_request(
-        self, messages: Messages, options: SamplingOptions, *, reasoning_budget: int | None = None, **chat: Any
+        self,
+        messages: Messages,
+        options: SamplingOptions,
+        *,
+        adapters: Scales | None = None,
+        reasoning_budget: int | None = None,
+        **chat: Any,
     ) -> Request:
         """`request` for a conversation. The other keywords are those of `chat_prompt`."""
         budget = None if reasoning_budget is None else whole("reasoning_budget", reasoning_budget, 0)
         prompt = self.chat_prompt(messages, **chat)
         options = prompt.constrained(options, self.tokenizer, lambda tried: self._grammars.matcher(tried))
-        request = self.request(with_tiles(prompt.tokens, prompt.sights), options, continuing=prompt.continuing)
+        parts = with_tiles(prompt.tokens, prompt.sights)
+        request = self.request(parts, options, adapters=adapters, continuing=prompt.continuing)
         request.reader = prompt.reader(self.tokenizer, budget)
         request.boundaries = prompt.boundaries(self.tokenizer)
         return request
@@ -198,6 +211,7 @@ class Model:
         pooling: Pooling | None = None,
         normalize: bool | None = None,
         truncate: bool = False,
+        adapters: Scales | None = None,
     ) -> Floats:
         """float32 [texts, width]. `pooling` and `normalize` default to the model's own, else "last" and True."""
         own = self.description.pooling
@@ -206,7 +220,8 @@ class Model:
         chosen: Any = ("last" if own == "none" else own) if pooling is None else pooling
         if chosen not in get_args(Pooling):
             raise InputError(f'pooling must be "mean", "cls" or "last", not {pooling!r}')
-        items = self.embedding_inputs([texts] if isinstance(texts, str) else texts, truncate=truncate)
+        scales, listed = self._scales(adapters), [texts] if isinstance(texts, str) else texts
+        items = [item.adapted(scales) for item in self.embedding_inputs(listed, truncate=truncate)]
         with progress_bar("Embedding", len(items), shown=not self._setup.quiet, delay=1) as advance:
             vectors = self._embedder.embed(items, chosen, advance)
         return normalized(vectors) if (self.description.normalize if normalize is None else normalize) else vectors
@@ -216,9 +231,12 @@ class Model:
         embedder = self._embedder
         return _each("texts", texts, lambda text: embedder.text(text, truncate))
 
-    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Floats:
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False, adapters: Scales | None = None
+    ) -> Floats:
         """Each document's raw score for the query, in the order given. Higher is more relevant."""
-        items = self.reranking_inputs(query, documents, truncate=truncate)
+        scales = self._scales(adapters)
+        items = [item.adapted(scales) for item in self.reranking_inputs(query, documents, truncate=truncate)]
         with progress_bar("Reranking", len(items), shown=not self._setup.quiet, delay=1) as advance:
             return self._embedder.score(items, advance)
 
@@ -255,13 +273,29 @@ class Model:
             self._contexts.add(context)
         return context
 
+    def load_adapter(self, source: str | os.PathLike[str], *, layers: Iterable[int] | None = None) -> Adapter:
+        """A LoRA or a control vector, from a GGUF file, a PEFT folder or a hub name. Its `close` unloads it.
+
+        `layers` keeps only a control vector's directions for those layers.
+        """
+        from plait.models.adapter_files.loading import load_adapter
+
+        adapter = load_adapter(source, self.description, self._config, layers)
+        with self._lock:
+            if self._closed:
+                raise PlaitError("the model is closed")
+            self._adapters.add(adapter)
+        return adapter
+
     def close(self) -> None:
-        """Fail the requests that are still running, and free the weights and every context's memory."""
+        """Fail the requests that are still running, and free the weights, the adapters and every context's memory."""
         with self._lock:
             self._closed = True
         self.engine.close()
         for context in list(self._contexts):
             context.close()
+        for adapter in list(self._adapters):
+            adapter.close()
         self.backend.close()
 
     def __enter__(self) -> Self:
@@ -296,11 +330,26 @@ class Model:
         if not self.description.generates:
             raise UnsupportedError(f"{self.name} cannot generate text: it is a model for embedding or reranking")
 
-    def _chat_requests(self, **options: Any) -> Callable[[Messages], Request]:
+    def _scales(self, adapters: Scales | None) -> Scales:
+        """Checked, and copied, so that the caller may change the dict."""
+        if adapters is None:
+            return {}
+        if self._closed:
+            raise PlaitError("the model is closed")
+        Mix(adapters)
+        if foreign := [adapter for adapter in adapters if adapter not in self._adapters]:
+            raise InputError(f"the adapter {foreign[0].name!r} belongs to another model; load it with this one")
+        return dict(adapters)
+
+    def _requests(self, adapters: Scales | None = None, **options: Any) -> Callable[[PromptLike], Request]:
+        sampling, scales = self.options(options), self._scales(adapters)
+        return lambda prompt: self.request(prompt, sampling, adapters=scales or None)
+
+    def _chat_requests(self, adapters: Scales | None = None, **options: Any) -> Callable[[Messages], Request]:
         self._check_generates()
         chat = {name: options.pop(name) for name in CHAT_OPTIONS if name in options}
-        sampling = self.options(options)
-        return lambda messages: self.chat_request(messages, sampling, **chat)
+        sampling, scales = self.options(options), self._scales(adapters)
+        return lambda messages: self.chat_request(messages, sampling, adapters=scales or None, **chat)
 
     def _run(self, request: Request, stream: bool) -> Reply | Stream:
         return Stream(self.engine, request) if stream else complete(self.engine, [request], 1, lambda count: None)[0]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.batch import Batch, Outputs
+from plait.engine.adapting import Adaptation, Scales
 from plait.errors import ContextLengthError, InputError
 from plait.runtime.checks import whole
 from plait.runtime.context import Context
@@ -21,6 +22,17 @@ Floats = NDArray[np.float32]
 class Item(NamedTuple):
     tokens: list[int]
     tags: list[int] | None = None
+    adaptation: Adaptation | None = None
+
+    def adapted(self, adapters: Scales) -> "Item":
+        return self._replace(adaptation=Adaptation(adapters, self.tokens)) if adapters else self
+
+    def add_to(self, batch: Batch, seq: int, outputs: Outputs) -> None:
+        rows = len(self.tokens)
+        for low, high, mix in self.adaptation.runs(0, rows) if self.adaptation else [(0, rows, None)]:
+            wanted = low == 0 if outputs == "first" else high == rows
+            tags = self.tags and self.tags[low:high]
+            batch.add(self.tokens[low:high], seq=seq, outputs=outputs if wanted else "none", tags=tags, adapters=mix)
 
 
 class Embedder:
@@ -102,7 +114,7 @@ class Embedder:
         """Hidden states, or logits if none are asked for."""
         batch = Batch()
         for seq, item in enumerate(items):
-            batch.add(item.tokens, seq=seq, outputs=outputs, tags=item.tags)
+            item.add_to(batch, seq, outputs)
         with self._lock:
             # Cleared before, not after, so that an interrupted call cannot leave rows for the next to continue.
             for seq in range(self._context.sequences if self._description.causal else 0):

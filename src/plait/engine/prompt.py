@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.batch import Batch, Outputs, Span
+from plait.engine.adapting import Adaptation, Scales
 from plait.engine.images import Eyes, Sight, Tile
 from plait.errors import BatchError, InputError
 from plait.media.parts import is_image_part, source_of
@@ -32,7 +33,7 @@ class _Placed(NamedTuple):
 
 
 class Prompt:
-    def __init__(self, parts: Sequence[Any], rules: Rules) -> None:
+    def __init__(self, parts: Sequence[Any], rules: Rules, adapters: Scales) -> None:
         """Each part is a flat run of token ids, an array of [rows, width] or a picture's tile."""
         self._runs: list[tuple[int, Span | _Placed]] = []  # each after its first row
         self._tiles: list[_Placed] = []
@@ -54,6 +55,9 @@ class Prompt:
         if not keys:
             raise InputError("the prompt is empty")
         self.keys = np.concatenate(keys)
+        self.adaptation = Adaptation(adapters, self.row_tokens() if adapters else ())
+        if self.adaptation.last or self.adaptation.changes:
+            self.keys = self.adaptation.keyed(self.keys)
         self.image_rows = sum(placed.tile.rows for placed in self._tiles)
 
     def __len__(self) -> int:
@@ -77,7 +81,8 @@ class Prompt:
         return missing
 
     def release(self) -> None:
-        """Let go of the pictures' rows."""
+        """Let go of the pictures' rows and the adapters' weights."""
+        self.adaptation = Adaptation({}, ())
         for placed in self._tiles:
             placed.tile.sight.rows = None
 
@@ -95,13 +100,13 @@ class Prompt:
         snapshots = [row for row in snapshots if self.uncut(0, row) == row]
         for first, run in self._runs:
             end = first + (run.rows if isinstance(run, Span) else run.tile.rows)
-            if start < end and stop > first:
-                rows = slice(max(start - first, 0), stop - first)
+            for low, high, mix in self.adaptation.runs(max(start, first), min(stop, end)):
                 batch.add(
-                    **_contents(run, rows),
+                    **_contents(run, slice(low - first, high - first)),
                     seq=seq,
-                    outputs="none" if outputs == "last" and stop > end else outputs,
-                    snapshots=[row - first - rows.start for row in snapshots if first <= row < end] or None,
+                    outputs="none" if outputs == "last" and stop > high else outputs,
+                    snapshots=[row - low for row in snapshots if low <= row < high] or None,
+                    adapters=mix,
                 )
 
 

@@ -112,7 +112,8 @@ class Answer(Task):
     """One of a request's `n` answers, as it is being written. `limit` is the most rows that it may store."""
 
     def __init__(self, request: Request, index: int, limit: int, vocab_size: int) -> None:
-        super().__init__(request.prompt.keys, request.boundaries)
+        adaptation = request.prompt.adaptation
+        super().__init__(request.prompt.keys, (*adaptation.changes, *request.boundaries), adaptation.last.key)
         self.request = request
         self._index = index
         self._limit = limit
@@ -169,7 +170,8 @@ class Answer(Task):
             first = max(start, prompt_rows)
             tokens = self.output[first - prompt_rows : stop - prompt_rows]
             snapshots = [row - first for row in due if row >= first] if due else None
-            batch.add(tokens, seq=self.seq, outputs="last" if output else "none", snapshots=snapshots)
+            mix = self.request.prompt.adaptation.last
+            batch.add(tokens, seq=self.seq, outputs="last" if output else "none", snapshots=snapshots, adapters=mix)
         return int(output)
 
     def extend(self, logits: Logits, shortlist: Shortlist | None = None) -> Piece:

@@ -37,10 +37,12 @@ class Task:
     """One sequence to extend. The caller of a step moves `stored` on, and adds to `output` once nothing is pending.
 
     `boundaries` are rows at which later prompts are likely to part from this one, the likeliest first.
+    `adapter` names the adapters that its output takes, as for `token_keys`.
     """
 
-    def __init__(self, prompt: Keys, boundaries: Sequence[int] = ()) -> None:
+    def __init__(self, prompt: Keys, boundaries: Sequence[int] = (), adapter: bytes = b"") -> None:
         self.prompt = prompt
+        self._adapter = adapter
         self.boundaries = boundaries
         self.snapshots: list[int] = []  # rows to snapshot as they are reached, if the memory needs that
         self.output: list[int] = []
@@ -70,7 +72,7 @@ class Task:
         return self.snapshots and [row for row in self.snapshots if self.stored <= row < self.stored + rows]
 
     def keys(self) -> Keys:
-        return np.concatenate([self.prompt, token_keys(self.output)]) if self.output else self.prompt
+        return np.concatenate([self.prompt, token_keys(self.output, self._adapter)]) if self.output else self.prompt
 
 
 T = TypeVar("T", bound=Task)
