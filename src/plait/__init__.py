@@ -16,6 +16,7 @@ from plait.errors import (
 )
 
 if TYPE_CHECKING:
+    from plait.adapter import Adapter
     from plait.api import Model, load
     from plait.batch import Batch
     from plait.engine.options import SamplingOptions
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from plait.runtime.context import Context
 
 __all__ = [
+    "Adapter",
     "Batch",
     "BatchError",
     "Context",
@@ -46,6 +48,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Adapter": "plait.adapter",
     "Batch": "plait.batch",
     "Context": "plait.runtime.context",
     "LogProb": "plait.engine.results",

@@ -8,12 +8,13 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 import plait
-from plait.cli import loading
+from plait.cli import adapters, loading
 from plait.cli.parser import Parser, UsageError, refuse_words
 from plait.cli.terminal import write
 from plait.errors import ContextLengthError, UnsupportedError
 
 if TYPE_CHECKING:
+    from plait.adapter import Mix
     from plait.runtime.context import Context
 
 
@@ -25,9 +26,12 @@ def configure(parser: Parser) -> None:
     add("-r", "--repetitions", type=int, default=3, metavar="N", help="timed runs (3)")
     add("--json", action="store_true", help="print JSON, with every run's rate")
     loading.add_flags(parser)
+    adapters.add_flags(parser)
 
 
 def execute(args: Namespace) -> None:
+    from plait.adapter import Mix
+
     refuse_words(args.words)
     prompt, steps, sequences = args.n_prompt, args.n_gen, args.parallel
     if min(prompt, steps) < 0 or prompt + steps == 0 or args.repetitions < 1:
@@ -39,8 +43,9 @@ def execute(args: Namespace) -> None:
             raise ContextLengthError(f"-p and -n make {prompt + steps} tokens; the context holds {model.context_size}")
         context = model.context(size=sequences * (prompt + steps), sequences=sequences)
         tokens = random.Random(0).choices(range(model.description.vocab_size), k=prompt + steps)
-        _run(context, tokens[: min(prompt, 32)], tokens[prompt:][:2])
-        runs = [_run(context, tokens[:prompt], tokens[prompt:]) for _ in range(args.repetitions)]
+        mix = Mix(adapters.load(model, args))
+        _run(context, mix, tokens[: min(prompt, 32)], tokens[prompt:][:2])
+        runs = [_run(context, mix, tokens[:prompt], tokens[prompt:]) for _ in range(args.repetitions)]
         setting = {"model": model.name, "threads": getattr(model.backend, "threads", None), "sequences": sequences}
 
     results = {
@@ -58,13 +63,13 @@ def execute(args: Namespace) -> None:
         write(f"{name:<10} {count:>6} tokens {statistics.median(each):>9.1f} tokens/s  {spread}\n")
 
 
-def _run(context: "Context", prompt: list[int], answer: list[int]) -> tuple[float, float]:
+def _run(context: "Context", mix: "Mix", prompt: list[int], answer: list[int]) -> tuple[float, float]:
     """The seconds that the prompt and the answer take, for all sequences together."""
 
     def decode(tokens: list[int]) -> None:
         batch = plait.Batch()
         for sequence in range(context.sequences):
-            batch.add(tokens=tokens, seq=sequence)
+            batch.add(tokens=tokens, seq=sequence, adapters=mix)
         context.decode(batch)
 
     for sequence in range(context.sequences):

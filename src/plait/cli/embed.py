@@ -5,7 +5,7 @@ from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
 from time import perf_counter
 
-from plait.cli import loading
+from plait.cli import adapters, loading
 from plait.cli.parser import Parser, UsageError
 from plait.cli.terminal import note, read_input, stdin_is_terminal
 
@@ -22,6 +22,7 @@ def configure(parser: Parser) -> None:
     add("--truncate", action="store_true", help="cut a text that is too long, rather than refuse it")
     add("--query", metavar="TEXT", help="with a reranker: score each text for this query")
     loading.add_flags(parser)
+    adapters.add_flags(parser)
 
 
 def execute(args: Namespace) -> None:
@@ -40,11 +41,14 @@ def execute(args: Namespace) -> None:
         raise UsageError("give some texts, or pipe them in, one a line")
 
     with loading.load(args) as model:
+        scales = adapters.load(model, args)
         start = perf_counter()
         if args.query is None:
-            result = model.embed(texts, pooling=args.pooling, normalize=args.normalize, truncate=args.truncate)
+            result = model.embed(
+                texts, pooling=args.pooling, normalize=args.normalize, truncate=args.truncate, adapters=scales
+            )
         else:
-            result = model.rerank(args.query, texts, truncate=args.truncate)
+            result = model.rerank(args.query, texts, truncate=args.truncate, adapters=scales)
         seconds = perf_counter() - start
     if args.output is None:
         # A float32's own `str` is the shortest text that reads back as it.

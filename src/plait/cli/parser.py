@@ -13,6 +13,8 @@ _IGNORED = (
     *("--no-display-prompt", "--simple-io", "-st", "--single-turn"),
 )
 _FLASH_ATTENTION = ("-fa", "--flash-attn")
+_SCALED = ("--lora-scaled", "--control-vector-scaled")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)")
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(?==|$)")
 _COUNT = re.compile(r"-[a-z]\d+")
 
@@ -54,6 +56,15 @@ class Parser(argparse.ArgumentParser):
         for previous, argument in zip(["", *arguments], arguments, strict=False):
             # Old commands have -fa alone and new ones give it a value.
             if previous in _FLASH_ATTENTION and argument in ("on", "off", "auto", "0", "1"):
+                continue
+            # Old commands give the scale as a word of its own.
+            if (
+                len(kept) > 1
+                and kept[-2] in _SCALED
+                and _NUMBER.fullmatch(argument)
+                and not _NUMBER.fullmatch(kept[-1].rpartition(":")[2])
+            ):
+                kept[-1] += f":{argument}"
                 continue
             # argparse would read an unknown -md as -m with the value "d".
             flag = _FLAG.match(argument)

@@ -9,7 +9,7 @@ import threading
 from argparse import ArgumentTypeError, Namespace
 from typing import Any
 
-from plait.cli import loading, sampling
+from plait.cli import adapters, loading, sampling
 from plait.cli.answer import show, summary
 from plait.cli.images import open_images
 from plait.cli.parser import Parser, UsageError, refuse_words
@@ -36,6 +36,7 @@ def configure(parser: Parser) -> None:
     add("--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens to think for; -1 is no limit")
     sampling.add_flags(parser)
     loading.add_flags(parser)
+    adapters.add_flags(parser)
 
 
 def execute(args: Namespace) -> None:
@@ -56,6 +57,7 @@ def execute(args: Namespace) -> None:
     pictures = open_images(args.image)
 
     with loading.load(args, template) as model:
+        options["adapters"] = adapters.load(model, args)
         if not args.raw:
             if model.description.generates and template is None and model.tokenizer.template is None:
                 raise TemplateError(f"{model.name} has no chat template: use --raw, or --chat-template-file")

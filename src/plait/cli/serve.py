@@ -6,7 +6,7 @@ import secrets
 from argparse import SUPPRESS, Namespace
 from dataclasses import replace
 
-from plait.cli import loading, sampling
+from plait.cli import adapters, loading, sampling
 from plait.cli.parser import Parser, UsageError, refuse_words
 from plait.cli.run import json_object
 from plait.cli.terminal import note, read_input
@@ -32,6 +32,7 @@ def configure(parser: Parser) -> None:
     add("--chat-template-kwargs", type=json_object, default={}, metavar="JSON", help="variables for the template")
     add("--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens of reasoning; -1 is no limit")
     add("--pooling", choices=("mean", "cls", "last", "rank"), help="for embeddings (default: the model's own)")
+    add("--lora-init-without-apply", action="store_true", help="start every --lora at scale 0, for clients to choose")
     add(*_ALWAYS_ON, action="store_true", dest="ignored", help=SUPPRESS)
     add("--reasoning-format", choices=("auto", "deepseek"), dest="ignored", help=SUPPRESS)
     add("--cache-reuse", "--threads-http", "-tb", "--threads-batch", type=int, dest="ignored", help=SUPPRESS)
@@ -46,12 +47,14 @@ def configure(parser: Parser) -> None:
     add("--max-body-mib", type=int, metavar="N", help=f"a body's size ({sizes})")
     add("-to", "--timeout", type=int, default=defaults.timeout, metavar="N", help="seconds that a client may stall")
     loading.add_flags(parser)
+    adapters.add_flags(parser)
     sampling.add_flags(parser)
     parser.set_defaults(parallel=defaults.parallel)
 
 
 def execute(args: Namespace) -> None:
     from plait.server.access import host_name, is_loopback
+    from plait.server.adapters import Adapters
     from plait.server.run import listen, serve
     from plait.server.service import Service
 
@@ -88,7 +91,10 @@ def execute(args: Namespace) -> None:
             _ = model.tokenizer, model.options(settings.options), template is None or model.template
             if body_mib or model.reads_images:
                 settings = replace(settings, max_body=(body_mib or IMAGE_BODY_MIB) << 20)
-            serve(Service(model, settings), listener)
+            loras = adapters.loras(model, args)
+            if args.lora_init_without_apply:
+                loras = dict.fromkeys(loras, 0.0)
+            serve(Service(model, settings, Adapters(loras, adapters.control_vectors(model, args))), listener)
 
 
 def _keys(args: Namespace) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ class Chat:
 class Job:
     """Prompts to answer, usually one. Answer `j` to prompt `i` has the index `i * n + j`.
 
-    `options` are fields of `SamplingOptions`, not yet checked; None leaves the server's default.
+    `options` are fields of `SamplingOptions`, and `lora`, not yet checked; None leaves the server's default.
     `special` shows control tokens in the text.
     """
 

@@ -50,7 +50,6 @@ _OFF: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "n_probs": (0,),
         "adaptive_target": (-1,),
         "post_sampling_probs": (False,),
-        "lora": ([],),
         "image_data": ([],),
         "grammar_lazy": (False,),
         "grammar_triggers": ([],),
@@ -67,7 +66,7 @@ class Sampled(Body):
 
     def options(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """The undeclared fields as `Job.options`. One that is unknown is refused."""
-        known = {option.name for option in fields(SamplingOptions)}
+        known = {option.name for option in fields(SamplingOptions)} | {"lora"}
         options: dict[str, Any] = {}
         # An alias comes last, so that it wins over the older `max_tokens`.
         for name, value in sorted((self.model_extra or {}).items(), key=lambda item: item[0] in _ALIASES):

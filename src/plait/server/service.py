@@ -12,6 +12,7 @@ from fastapi import Depends
 from fastapi import Request as HttpRequest
 
 from plait.api import Model
+from plait.engine.adapting import Scales
 from plait.engine.embedding import Floats, packs
 from plait.engine.options import SamplingOptions
 from plait.engine.request import Request
@@ -19,6 +20,7 @@ from plait.errors import ContextLengthError, InputError
 from plait.media.parts import with_images
 from plait.media.picture import Picture
 from plait.runtime.checks import whole
+from plait.server.adapters import Adapters
 from plait.server.generation import Generation
 from plait.server.job import Chat, Job, opened
 from plait.server.settings import (
@@ -42,8 +44,9 @@ _CONSTRAINTS = ("json_mode", "json_schema", "regex", "grammar")
 
 
 class Service:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, adapters: Adapters) -> None:
         self.model = model
+        self.adapters = adapters
         self.settings = settings
         self.name = settings.alias or model.name
         self.started = int(time.time())
@@ -68,7 +71,9 @@ class Service:
         items = await self.work(lambda: self.model.embedding_inputs(inputs, truncate=truncate))
         lengths = [len(item.tokens) for item in items]
         vectors = np.empty((len(items), self.model.description.width), np.float32)
-        embed = partial(self.model.embed, pooling=self.settings.pooling, normalize=False)
+        embed = partial(
+            self.model.embed, pooling=self.settings.pooling, normalize=False, adapters=self.adapters.scales()
+        )
         for share in packs(lengths, EMBEDDING_ROWS, MAX_INPUTS):
             tokens = [items[index].tokens for index in share]
             vectors[share] = await asyncio.get_running_loop().run_in_executor(self._embedding, embed, tokens)
@@ -85,8 +90,9 @@ class Service:
         items = await self.work(lambda: self.model.reranking_inputs(query, documents, truncate=truncate))
         lengths = [len(item.tokens) for item in items]
         scores = np.empty(len(items), np.float32)
+        rerank = partial(self.model.rerank, query, truncate=truncate, adapters=self.adapters.scales())
         for share in packs(lengths, EMBEDDING_ROWS, MAX_INPUTS):
-            score = partial(self.model.rerank, query, [documents[index] for index in share], truncate=truncate)
+            score = partial(rerank, [documents[index] for index in share])
             found = await asyncio.get_running_loop().run_in_executor(self._embedding, score)
             scores[share] = found.reshape(len(share), -1)[:, 0]
         return scores, sum(lengths)
@@ -109,6 +115,7 @@ class Service:
 
     def _requests(self, job: Job) -> list[Request]:
         options, defaults = _given(job.options), self.settings.options
+        adapters = self.adapters.scales(options.pop("lora", None))
         if not options.keys().isdisjoint(_CONSTRAINTS):
             defaults = {name: value for name, value in defaults.items() if name not in _CONSTRAINTS}
         options = {**defaults, **options}
@@ -129,16 +136,21 @@ class Service:
         for together in pictures:
             self.model.check_room(together)
         requests = [
-            self._chat_request(prompt, checked) if isinstance(prompt, Chat) else self.model.request(prompt, checked)
+            self._chat_request(prompt, checked, adapters)
+            if isinstance(prompt, Chat)
+            else self.model.request(prompt, checked, adapters=adapters)
             for prompt in prompts
         ]
         for request in requests:
             request.special = request.special or job.special
         return requests
 
-    def _chat_request(self, chat: Chat, options: SamplingOptions) -> Request:
+    def _chat_request(self, chat: Chat, options: SamplingOptions, adapters: Scales) -> Request:
         budget = self.settings.reasoning_budget if chat.reasoning_budget is None else chat.reasoning_budget
-        request = self.model.chat_request(chat.messages, options, reasoning_budget=budget, **self.chat_keywords(chat))
+        keywords = self.chat_keywords(chat)
+        request = self.model.chat_request(
+            chat.messages, options, adapters=adapters, reasoning_budget=budget, **keywords
+        )
         if chat.unparsed and request.reader:
             if chat.tools or budget is not None:
                 raise InputError('reasoning_format "none" cannot be used with tools or a reasoning budget')

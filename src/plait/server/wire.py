@@ -57,7 +57,7 @@ async def parse(request: Request, kind: type[B]) -> B:
     return body
 
 
-def _read_object(data: bytes) -> dict[str, Any]:
+def read_json(data: bytes) -> object:
     too_deep = Failure(400, f"the body is nested more than {MAX_NESTING} levels deep")
     try:
         body = json.loads(data)
@@ -65,14 +65,18 @@ def _read_object(data: bytes) -> dict[str, Any]:
         raise too_deep from None
     except ValueError as error:
         raise Failure(400, f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise Failure(400, "the body must be a JSON object")
-    level: list[Any] = [body]
+    level: list[Any] = [body] if isinstance(body, dict | list) else []
     for _ in range(MAX_NESTING):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
         raise too_deep
+    return body
+
+
+def _read_object(data: bytes) -> dict[str, Any]:
+    if not isinstance(body := read_json(data), dict):
+        raise Failure(400, "the body must be a JSON object")
     return {name: value for name, value in body.items() if value is not None}
 
 

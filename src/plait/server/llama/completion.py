@@ -169,11 +169,12 @@ class _Writer:
 
     def _final(self, last: Piece, content: Json) -> Json:
         request = self._generation.requests[last.index // self._n]
+        lora = (self._body.model_extra or {}).get("lora", [])
         result = self._counts(last.index) | content
         result |= {
             "stop": True,
             "model": self._service.name,
-            "generation_settings": generation_settings(request.options) | {"stream": self._body.stream},
+            "generation_settings": generation_settings(request.options) | {"stream": self._body.stream, "lora": lora},
             "prompt": b"".join(map(request.tokenizer.token_bytes, request.prompt.tokens)).decode(errors="replace"),
             "has_new_line": self._tallies[last.index].new_line,
             "truncated": last.finish_reason == "context",

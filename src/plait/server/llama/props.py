@@ -34,7 +34,8 @@ def _props(service: Service) -> Json:
     return {
         "default_generation_settings": {
             "n_ctx": model.context_size,
-            "params": generation_settings(model.options(service.settings.options)),
+            "params": generation_settings(model.options(service.settings.options))
+            | {"lora": service.adapters.listed()},
         },
         "total_slots": service.settings.parallel,
         "model_alias": service.name,
