@@ -18,14 +18,17 @@ from triton.backends.compiler import GPUTarget
 from plait.backends.cuda.backend import CudaBackend
 from plait.backends.cuda.device import Device
 from plait.backends.cuda.inputs import SHORT_TILE, TALL_TILE, Shape
+from plait.backends.cuda.packing import format_of
 from plait.formats import open_checkpoint
 from plait.graph import ops
+from plait.graph.adapters import Expand, Pick, Scales, Shrink, Term
 from plait.graph.columns import Clamp, Columns, Join
 from plait.graph.experts import Blend, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import DeltaRule
 from plait.models import describe
-from plait.quant.layouts import F16, LAYOUTS, Q8_0
+from plait.quant.layouts import F16, FLOATS, LAYOUTS, Q8_0
+from tests.adapters import random_pair
 from tests.backends.ops import random_weights, rows_in
 from tests.backends.test_recurrent import convolution, scan
 
@@ -34,18 +37,36 @@ SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 FEW, MANY = Shape(1, 1, SHORT_TILE, 1, 16, False), Shape(512, 512, TALL_TILE, 16, 16, True)
 
 
+def distinct_layouts(capability):
+    """The float types, and this GPU's half of the quantized ones that read codes or scales in a new way."""
+    first = {}
+    for layout in LAYOUTS[len(FLOATS) :]:
+        form = format_of(layout)
+        first.setdefault(("codes", form.low, form.high, len(form.codebook), form.signs >= 0), layout)
+        kinds = (form.exponent, form.float_scales, form.scales >= 0, form.mins >= 0, form.factor == 1)
+        first.setdefault(("scales", *kinds), layout)
+    return [*FLOATS, *list(dict.fromkeys(first.values()))[capability // 10 % 2 :: 2]]
+
+
 def cases(capability, folders):
     """Graphs, each with a shape, a type for its pages, and the kernels to compile even if they have been seen."""
     x = rows_in(512)
-    for index, layout in enumerate(LAYOUTS):
+    for index, layout in enumerate(distinct_layouts(capability)):
         weight, _ = random_weights(layout, 64, 512, np.random.default_rng(0))
-        # Each type gets one size of tile on one GPU, and the other size on the other.
+        # A float type gets one size of tile on one GPU, and the other size on the other.
         yield Graph({"out": ops.Linear(x, weight)}), (FEW, MANY)[(index + capability // 10) % 2], F16, {"multiply"}
     route = Route(Columns(x, 0, 16), 2, groups=4, groups_kept=2)
     stack = replace(random_weights(Q8_0, 16 * 64, 512, np.random.default_rng(0))[0], shape=(16, 64, 512))
     turned = ops.Rotate(Clamp(Join(x, x, 2), 0, 1), ops.Angles((1.0,), (0,)), 64, True)
     for shape in (FEW, MANY):
         yield Graph({"a": turned, "b": Blend(ExpertLinear(x, stack, route), route)}), shape, F16, {"multiply_experts"}
+    gate, partner = (ops.Linear(x, random_weights(Q8_0, 4096, 512, np.random.default_rng(0))[0]) for _ in range(2))
+    yield Graph({"out": ops.Largest(ops.Activate("silu", gate) * partner, 128)}), MANY, F16, set()
+    # One GPU gets a matrix's terms, and the other those of experts.
+    routed = capability == 80
+    pair = random_pair(np.random.default_rng(0), stack.shape[not routed :], 4)
+    common = (stack if routed else None, (Term(0, pair),), Scales(1), route if routed else None)
+    yield Graph({"a": Expand(*common, Shrink(*common, x), x * 2), "b": Pick(*common, "token")}), FEW, F16, set()
     for node, *_ in (
         convolution(256, 4, np.random.default_rng(0)),
         scan(DeltaRule, 2, 32, 1, 128, False, np.random.default_rng(0)),

@@ -69,6 +69,7 @@ class Inputs:
             self._arrays[name] = array.reshape(count, width) if width > 1 else array
             self.views[name] = View(self._sent[start:], Geometry(width, width))
         self._embeddings: torch.Tensor | None = None
+        self._scales: torch.Tensor | None = None
 
     def embeddings(self, width: int) -> View | None:
         if not self.shape.embedded:
@@ -76,6 +77,11 @@ class Inputs:
         if self._embeddings is None:
             self._embeddings = torch.empty((self.shape.rows, width), device=self._sent.device)
         return View(self._embeddings, Geometry(width, width))
+
+    def scales(self, width: int) -> View:
+        if self._scales is None:
+            self._scales = torch.zeros((self.shape.rows, width), device=self._sent.device)
+        return View(self._scales, Geometry(width, width))
 
     def view(self, name: str, state: Paged) -> View:
         """The "slots" or "tiles" in a state's pool."""
@@ -99,6 +105,8 @@ class Inputs:
         used = self._pages_start + len(pages)
         # The driver has copied unpinned memory by the time it returns, so the next step may overwrite it.
         self._sent[:used].copy_(self._host[:used], non_blocking=True)
+        if self._scales is not None and step.scales is not None:
+            self._scales[: len(step.scales)].copy_(torch.from_numpy(step.scales), non_blocking=True)
         if self._embeddings is not None:
             self._embeddings[: len(step.embeddings)] = torch.tensor(step.embeddings)
 
