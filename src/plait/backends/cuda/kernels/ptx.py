@@ -15,7 +15,7 @@ def _both(bits: int) -> str:
 
 
 @triton.constexpr_function
-def _halves(value: int) -> str:
+def _halves(value: float) -> str:
     return _both(int(np.float16(value).view(np.uint16)))
 
 
@@ -25,7 +25,7 @@ def _and_or(source: str, mask: int, other: str) -> str:
 
 
 @triton.constexpr_function
-def _less(value: int) -> str:
+def _less(value: float) -> str:
     return f"mov.b32 u, {_halves(value)}; sub.rn.f16x2 t, t, u;"
 
 
@@ -51,30 +51,52 @@ def _entries(form: Format, shift: int, target: str) -> str:
 
 
 @triton.constexpr_function
-def _byte_pair(first: str, second: str, byte: int) -> str:
-    return f"prmt.b32 t, {first}, {second}, {0x0400 + 0x0101 * byte}; {_and_or('t', 0xFF, _halves(1024))}"
+def _moved(source: str, start: int, end: int) -> str:
+    return f"{'shr' if start > end else 'shl'}.b32 u, {source}, {abs(start - end)};"
+
+
+@triton.constexpr_function
+def _few_entries(form: Format, low_at: int, high_at: int) -> str:
+    """As `_entries`, for indices of three bits and for both halves of the words."""
+    table = f"{hex(codebook_bytes(form, 0, 4))}, {hex(codebook_bytes(form, 4, 4))}"
+    return (
+        f"shr.b32 t, $1, {low_at % 4}; and.b32 t, t, {_both(0x3333)}; "
+        f"{_moved('$2', high_at % 4, 2)} {_and_or('u', 0x4444, 't')} "
+        f"prmt.b32 a, {table}, t; shr.b32 t, t, 16; prmt.b32 b, {table}, t;"
+    )
+
+
+@triton.constexpr_function
+def _byte_pair(first: str, second: str, byte: int, mask: int = 0xFF, base: int = 1024) -> str:
+    return f"prmt.b32 t, {first}, {second}, {0x0400 + 0x0101 * byte}; {_and_or('t', mask, _halves(base))}"
 
 
 @triton.constexpr_function
 def weights(form: Format, low_at: int, high_at: int) -> str:
     """Two weights, from their low words, high words, scales and offsets."""
-    # With a smaller exponent, a byte's upper nibble needs no shift of its own.
+    # With a smaller exponent, a byte's upper bits need no shift of their own.
     place = 0 if form.high or form.codebook else low_at % 8
     base = 1024 >> place
     lines = [f"shr.b32 t, $1, {low_at - place};", _and_or("t", (1 << form.low) - 1 << place, _halves(base))]
     if form.codebook:
-        lines = [_entries(form, 0, "a"), _entries(form, 16, "b"), _byte_pair("a", "b", low_at // 4)]
-    if form.high:
-        lines.append(f"{'shr' if high_at > form.low else 'shl'}.b32 u, $2, {abs(high_at - form.low)};")
+        few = len(form.codebook) == 8
+        lines = [_few_entries(form, low_at, high_at)] if few else [_entries(form, 0, "a"), _entries(form, 16, "b")]
+        lines.append(_byte_pair("a", "b", low_at // 4))
+    elif form.high:
+        lines.append(_moved("$2", high_at, form.low))
         lines.append(_and_or("u", (1 << form.high) - 1 << form.low, "t"))
     scaled = "mul.rn.f16x2 $0, t, $3;" if form.m < 0 else "fma.rn.f16x2 $0, t, $3, $4;"
     return _block(*lines, _less(base + form.zero), scaled)
 
 
 @triton.constexpr_function
-def factors(half: int, byte: int, zero: int) -> str:
-    """Two rows' factors, from the words that hold their float16 numbers and the words that hold their bytes."""
+def factors(half: int, at: int, bits: int, zero: float, factor: float) -> str:
+    """Two rows' factors, from the words that hold their float16 numbers and the words that hold their integers."""
     halves = f"prmt.b32 $0, $1, $2, {0x7632 if half else 0x5410};"
-    if byte < 0:
+    if at < 0:
         return halves
-    return _block(_byte_pair("$3", "$4", byte), _less(1024 + zero), halves, "mul.rn.f16x2 $0, $0, t;")
+    base = 1024 >> at % 8
+    integer = _byte_pair("$3", "$4", at // 8, (1 << bits) - 1 << at % 8, base)
+    # A type's factor is a power of two. Here it is exact, while on the float16 number it could underflow.
+    scaled = f"mov.b32 a, {_halves(factor)}; mov.b32 u, {_halves(-factor * (base + zero))}; fma.rn.f16x2 t, t, a, u;"
+    return _block(integer, _less(base + zero) if factor == 1 else scaled, halves, "mul.rn.f16x2 $0, $0, t;")

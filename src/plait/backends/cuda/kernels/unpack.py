@@ -13,25 +13,42 @@ SLICE = tl.constexpr(packing.SLICE)
 
 @triton.jit
 def _factor(
-    header: tl.tensor, HALF: tl.constexpr, BYTE: tl.constexpr, ZERO: tl.constexpr, TYPE: tl.constexpr
+    header: tl.tensor, F: tl.constexpr, FIRST: tl.constexpr, OFFSET: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """[rows, 1]: the header's float16 at HALF, times its byte at BYTE if there is one."""
+    """[rows, 1]: column FIRST's d or, for its OFFSET, its m; times its scale or its min if there is one."""
+    HALF: tl.constexpr = 2 * (FIRST // F.block) + (F.m if OFFSET else 0)
+    START: tl.constexpr = F.mins if OFFSET else F.scales
+    AT: tl.constexpr = 8 * START + FIRST // F.group * F.scale_bits
+    ZERO: tl.constexpr = 0 if OFFSET else F.scale_zero
+    TIMES: tl.constexpr = 1 if OFFSET else F.factor
     half = tl.load(header + HALF // 4 * PANEL)
-    byte = tl.load(header + BYTE // 4 * PANEL) if BYTE >= 0 else half
+    word = tl.load(header + AT // 32 * PANEL) if START >= 0 else half
     if compiled() and tl.float16 == TYPE:
-        text: tl.constexpr = ptx.factors(HALF % 4, BYTE % 4 if BYTE >= 0 else -1, ZERO)
-        factor = tl.inline_asm_elementwise(text, "=r,r,r,r,r", [half, byte], tl.float16, True, 2)
+        text: tl.constexpr = ptx.factors(HALF % 4, AT % 32 if START >= 0 else -1, F.scale_bits, ZERO, TIMES)
+        factor = tl.inline_asm_elementwise(text, "=r,r,r,r,r", [half, word], tl.float16, True, 2)
     else:
         factor = (half >> HALF % 4 * 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        if BYTE >= 0:
-            factor *= (byte >> BYTE % 4 * 8 & 0xFF) - ZERO
+        if START >= 0:
+            factor *= ((word >> AT % 32 & (1 << F.scale_bits) - 1) - ZERO) * TIMES
     return factor.to(TYPE)[:, None]
+
+
+@triton.jit
+def _byte(header: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    return tl.load(header + BYTE // 4 * PANEL) >> BYTE % 4 * 8 & 0xFF
+
+
+@triton.jit
+def _small_float(header: tl.tensor, BYTE: tl.constexpr, TIMES: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """[rows, 1]: TIMES the header's E4M3 number. Read as a float16's upper bits, it is 256 times too small."""
+    small = (_byte(header, BYTE) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+    return (small * (256 * TIMES)).to(TYPE)[:, None]
 
 
 @triton.jit
 def _power(header: tl.tensor, BYTE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """[rows, 1]: 2 ** (e - 128), for the header's byte e."""
-    e = tl.load(header + BYTE // 4 * PANEL) >> BYTE % 4 * 8 & 0xFF
+    e = _byte(header, BYTE)
     return tl.where(e < 2, 1 << 21 << e, e - 1 << 23).to(tl.float32, bitcast=True).to(TYPE)[:, None]
 
 
@@ -46,23 +63,30 @@ def _entries(indices: tl.tensor, F: tl.constexpr) -> tl.tensor:
 def _slice(words: tl.tensor, header: tl.tensor, F: tl.constexpr, FIRST: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """[rows, SLICE]: the weights from column FIRST of a chunk."""
     LOW: tl.constexpr = FIRST // SLICE * F.low
-    HIGH: tl.constexpr = F.chunk // SLICE * F.low + FIRST // SLICE * F.high
-    BLOCK: tl.constexpr = 2 * (FIRST // F.block)
-    GROUP: tl.constexpr = FIRST // F.group
+    # A third bit is placed by `packing._by_nibble`.
+    PLACE: tl.constexpr = LOW % 16 // 4 * 4 + LOW // 16 * 2 + LOW % 4 // 2 if F.low == 2 else FIRST // SLICE * F.high
+    HIGH: tl.constexpr = F.chunk // SLICE * F.low + PLACE
     low = tl.load(words + LOW // 16 * PANEL * SLICE)
-    high = tl.load(words + HIGH // 16 * PANEL * SLICE) if F.high else low
-    if F.exponent:
-        scale = _power(header, BLOCK // 2, TYPE)
+    if F.signs >= 0:
+        signs = tl.load(header + F.signs // 4 * PANEL) >> F.signs % 4 * 8
+        halves = tl.join(signs, signs >> 2).to(tl.int16)[:, :, None]
+        high = halves.broadcast_to(low.shape[0], 2, SLICE // 2).reshape(low.shape)
     else:
-        scale = _factor(header, BLOCK, F.scales + GROUP if F.scales >= 0 else -1, F.scale_zero, TYPE)
-    offset = _factor(header, F.m + BLOCK, F.mins + GROUP if F.mins >= 0 else -1, 0, TYPE) if F.m >= 0 else scale
+        high = tl.load(words + HIGH // 16 * PANEL * SLICE) if F.high else low
+    if F.exponent:
+        scale = _power(header, FIRST // F.block, TYPE)
+    elif F.float_scales:
+        scale = _small_float(header, F.scales + FIRST // F.group, F.factor, TYPE)
+    else:
+        scale = _factor(header, F, FIRST, False, TYPE)
+    offset = _factor(header, F, FIRST, True, TYPE) if F.m >= 0 else scale
     if compiled() and tl.float16 == TYPE:
         text: tl.constexpr = ptx.weights(F, LOW % 16, HIGH % 16)
         weights = tl.inline_asm_elementwise(text, "=r,r,r,r,r", [low, high, scale, offset], tl.float16, True, 2)
     else:
         codes = low >> LOW % 16 & (1 << F.low) - 1
-        if F.high:
-            codes |= (high >> HIGH % 16 & (1 << F.high) - 1) << F.low
+        if F.high or F.signs >= 0:
+            codes |= (high >> HIGH % 16 & (1 << (F.high if F.high else 1)) - 1) << F.low
         if len(F.codebook):
             codes = _entries(codes, F)
         weights = (codes - F.zero).to(tl.float32) * scale
