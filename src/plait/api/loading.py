@@ -1,18 +1,15 @@
 """`load`: from a name to a `Model`."""
 
 import os
-from collections.abc import Callable, Mapping
-from importlib.util import find_spec
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from plait.api.model import Model, Setup, notice
-from plait.backends.base import Backend
+from plait.api.devices import Devices
+from plait.api.model import Model, Setup
 from plait.convert import quantizer
 from plait.engine.images import Eyes
-from plait.errors import InputError, UnsupportedError
+from plait.errors import InputError
 from plait.formats import Checkpoint, open_checkpoint
-from plait.graph.graph import Graph
-from plait.memory.experts import automatic_budget, parse_budget
 from plait.models import Description, describe, recognise
 from plait.models.weights import Recode
 from plait.runtime.capacity import kv_layout
@@ -31,7 +28,10 @@ def load(
     image_max_tokens: int | None = None,
     quant: str | None = None,
     threads: int | None = None,
-    device: str = "cpu",
+    device: str | Sequence[str] = "cpu",
+    gpu_layers: int | None = None,
+    cpu_moe: bool | int = False,
+    tensor_devices: Mapping[str, str] | None = None,
     expert_cache: int | str | None = None,
     kv_type: str = "F16",
     context_size: int | None = None,
@@ -48,7 +48,10 @@ def load(
         image_max_tokens: The most rows that a picture becomes, for Qwen-VL and GLM-4V. By default, the model's own.
         quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
         threads: By default, one for each core that the process may use.
-        device: "cpu", or an NVIDIA GPU as "cuda" or "cuda:N".
+        device: "cpu", an NVIDIA GPU as "cuda" or "cuda:N", or a list of GPUs. What does not fit stays on the CPU.
+        gpu_layers: The most layers on GPUs. By default, as many as fit.
+        cpu_moe: Keep the experts on the host: all of them if True, or those of the first so many layers.
+        tensor_devices: A device for the weights whose GGUF names match each regular expression; the first match wins.
         expert_cache: The most bytes of experts on the device, such as "200M", or "off". By default, on if needed.
         kv_type: How keys and values are rounded: "F16" or "Q8_0".
         context_size: The most rows in memory, over all requests. By default, the model's trained length.
@@ -62,6 +65,7 @@ def load(
     if not isinstance(chat_template, str | None):
         raise InputError(f"chat_template must be a template's text, not {type(chat_template).__name__}")
     _check_keywords("overrides", overrides)
+    _check_keywords("tensor_devices", tensor_devices)
     setup = Setup(
         None if context_size is None else whole("context_size", context_size, 1),
         whole("micro_batch", micro_batch, 1),
@@ -71,33 +75,19 @@ def load(
         quiet,
     )
     image_rows = None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1)
-    budget = None if expert_cache is None else parse_budget(expert_cache)
     recode = None if quant is None else quantizer(quant)
-    backend = _backend(device, None if threads is None else whole("threads", threads, 1), None if quiet else notice)
+    devices = Devices(device, threads, gpu_layers, cpu_moe, tensor_devices, expert_cache, setup)
     checkpoint = open_checkpoint(source, screen=recognise)
     description = describe(checkpoint, recode=recode, overrides=overrides)
-    graph = description.graph("none" if description.generates or description.labels else "outputs")
-    _cache_experts(backend, graph, budget)
-    backend.load(graph)
-    eyes = _eyes(checkpoint, description, backend, mmproj, recode, image_rows)
+    backend = devices.load(description)
+    eyes = _eyes(checkpoint, description, devices, mmproj, recode, image_rows)
     return Model(checkpoint, description, backend, eyes, setup)
-
-
-def _cache_experts(backend: Backend, graph: Graph, budget: int | None) -> None:
-    experts = sum(stack.nbytes for stack in graph.expert_stacks)
-    if budget and not experts:
-        raise UnsupportedError("expert_cache is set, but the model has no experts")
-    if budget is None and experts:
-        others = sum(matrix.nbytes for matrix in graph.matrices) - experts
-        budget = automatic_budget(experts, others, backend.free_bytes())
-    if budget:
-        backend.cache_experts(graph.expert_stacks, budget)
 
 
 def _eyes(
     checkpoint: Checkpoint,
     description: Description,
-    backend: Backend,
+    devices: Devices,
     mmproj: str | os.PathLike[str] | None,
     recode: Recode | None,
     image_rows: int | None,
@@ -118,33 +108,12 @@ def _eyes(
 
     advice = "; if it has an mmproj file, name that with --mmproj" if checkpoint.kind == "gguf" else ""
     lack = f"{checkpoint.name} reads no images: plait finds no vision encoder for it{advice}"
-    eyes = Eyes(find, backend, lack if image_rows is None else f"image_max_tokens is set, but {lack}")
+    eyes = Eyes(find, devices.for_encoder, lack if image_rows is None else f"image_max_tokens is set, but {lack}")
     if image_rows is not None:
         eyes.vision.limit(image_rows)
     elif mmproj is not None:
         _ = eyes.vision
     return eyes
-
-
-def _backend(device: str, threads: int | None, notify: Callable[[str], None] | None) -> Backend:
-    if str(device).lower().startswith("cuda"):
-        return _gpu_backend(str(device))
-    if str(device).lower() != "cpu":
-        raise UnsupportedError(f'device {device!r} is not supported; the devices are "cpu", "cuda" and "cuda:N"')
-    from plait.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(threads, notify=notify)
-
-
-def _gpu_backend(device: str) -> Backend:
-    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
-        raise UnsupportedError(
-            f"device {device!r} needs {' and '.join(missing)}: pip install 'plait[gpu]' (Linux only)"
-        )
-    from plait.backends.cuda.backend import CudaBackend
-    from plait.backends.cuda.device import find
-
-    return CudaBackend(find(device))
 
 
 def _check_keywords(name: str, value: object) -> None:

@@ -297,6 +297,7 @@ class Model:
         for adapter in list(self._adapters):
             adapter.close()
         self.backend.close()
+        self._eyes.close()
 
     def __enter__(self) -> Self:
         return self

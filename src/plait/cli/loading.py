@@ -1,10 +1,12 @@
 """The flags that say how to load a model, for every command that runs one."""
 
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import plait
-from plait.errors import UnsupportedError
+from plait.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from plait.api import Model
@@ -16,8 +18,11 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--image-max-tokens", type=int, metavar="N", help="the most for a picture (default: the model's own)")
     add("--quant", metavar="TYPE", help="quantize float weights as they load: Q8_0 or Q4_0")
     add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
-    add("-dev", "--device", default="cpu", help="cpu (default), cuda or cuda:N")
-    add("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", help="at most this many layers on a GPU")
+    add("-dev", "--device", default="cpu", help="cpu (default), cuda, cuda:N, or several GPUs with commas between")
+    add("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", type=_layers, help="at most this many layers on GPUs")
+    add("-cmoe", "--cpu-moe", action="store_true", help="keep all the experts on the host")
+    add("-ncmoe", "--n-cpu-moe", type=int, default=0, metavar="N", help="keep those of the first N layers there")
+    add("-ot", "--override-tensor", action="append", metavar="REGEX=DEVICE,...", help="place weights by name")
     add("--expert-cache", metavar="SIZE", help="memory for experts, such as 200M, or off (default: on if needed)")
     add("-c", "--ctx-size", type=int, metavar="N", help="tokens in the context (default: the model's trained length)")
     add("-ub", "--ubatch-size", type=int, default=512, metavar="N", help="prompt tokens computed at once (512)")
@@ -32,6 +37,26 @@ def add_flags(parser: ArgumentParser) -> None:
     add("-q", "--quiet", "--log-disable", action="store_true", help="print no progress or speed on stderr")
 
 
+def _layers(text: str) -> int | None:
+    """In llama.cpp a negative number, too, sets no bound."""
+    try:
+        return None if text.lower() in ("auto", "all") or int(text) < 0 else int(text)
+    except ValueError:
+        raise ArgumentTypeError(f"give a number, auto or all, not {text!r}") from None
+
+
+def _tensor_devices(flags: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for flag in flags:
+        # Only a comma after a device parts two rules, so a pattern may hold one, as in {1,2}.
+        for rule in re.sub(r"(=[\w: ]+),", r"\1\n", flag).split("\n"):
+            pattern, _, device = rule.rpartition("=")
+            if not (pattern.strip() and device):
+                raise InputError(f"-ot takes REGEX=DEVICE, such as exps=CPU, not {flag!r}")
+            found.setdefault(pattern.strip(), device)
+    return found
+
+
 def load(args: Namespace, chat_template: str | None = None) -> "Model":
     if args.cache_type_k != args.cache_type_v:
         raise UnsupportedError(f"-ctk {args.cache_type_k} with -ctv {args.cache_type_v}: give both the same type")
@@ -42,13 +67,16 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
         "rope.scaling.original_context_length": args.yarn_orig_ctx,
     }
     # In llama.cpp's flags, 0 or -1 asks for the default.
-    model = plait.load(
+    return plait.load(
         args.model,
         mmproj=args.mmproj,
         image_max_tokens=None if args.image_max_tokens in (0, -1) else args.image_max_tokens,
         quant=args.quant,
         threads=None if args.threads in (0, -1) else args.threads,
-        device="cpu" if args.device == "none" or args.gpu_layers == "0" else args.device,
+        device=args.device,
+        gpu_layers=args.gpu_layers,
+        cpu_moe=args.cpu_moe or args.n_cpu_moe,
+        tensor_devices=_tensor_devices(args.override_tensor or ()),
         expert_cache=args.expert_cache,
         kv_type=args.cache_type_k,
         context_size=args.ctx_size or None,
@@ -58,8 +86,3 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
         overrides={key: value for key, value in rope.items() if value},
         quiet=args.quiet,
     )
-    layers = model.description.layers
-    if model.backend.remote and args.gpu_layers in map(str, range(layers)):
-        model.close()
-        raise UnsupportedError(f"-ngl {args.gpu_layers} is not supported: a GPU takes all {layers} layers or none")
-    return model

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from plait.backends.base import Backend
 from plait.errors import PlaitError, UnsupportedError
 from plait.media.picture import Picture
+from plait.quant.tensor import Tensor
 
 if TYPE_CHECKING:
     from plait.models.vision.description import Vision
@@ -81,11 +82,16 @@ class Tile(NamedTuple):
 
 
 class Eyes:
-    """A model's vision encoder, which `find` looks for on first use. `lack` is the error if there is none."""
+    """A model's vision encoder, which `find` looks for on first use. `lack` is the error if there is none.
 
-    def __init__(self, find: Callable[[], "Vision | None"], backend: Backend, lack: str) -> None:
-        self._find = find
-        self._backend = backend
+    `place` is asked once for a backend with room for the encoder's tensors.
+    """
+
+    def __init__(
+        self, find: Callable[[], "Vision | None"], place: Callable[[Iterable[Tensor]], Backend], lack: str
+    ) -> None:
+        self._find, self._place = find, place
+        self._backend: Backend | None = None
         self._lack = lack
         self._finding = threading.Lock()  # the backend would keep two copies of the weights
         self._remembering = threading.Lock()
@@ -120,7 +126,12 @@ class Eyes:
             self._sizes.move_to_end(picture.digest)
             if len(self._sizes) > _KNOWN_SIZES:
                 self._sizes.popitem(last=False)
-        return Sight(picture, vision, self._backend, vision.encoder.layout(*size))
+            backend = self._backend = self._backend or self._place(vision.tensors.values())
+        return Sight(picture, vision, backend, vision.encoder.layout(*size))
+
+    def close(self) -> None:
+        if self._backend:
+            self._backend.close()
 
     @cached_property
     def _found(self) -> "Vision | None":

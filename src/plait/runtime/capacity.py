@@ -1,6 +1,6 @@
 """How many rows a context holds, and in how many pages and slots."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -80,6 +80,18 @@ class Budget:
         size = min(size, affordable)
         pages = min(pages_for(size) + spare, available)
         return Capacity(size, pages, held, self._allowance(pages, held) if fades else None)
+
+    def least(self, size: int, sequences: int, slots: int) -> int:
+        """The free bytes with which `divide` holds `size` rows, even when it is asked for many more slots."""
+
+        def enough(free_bytes: int) -> bool:
+            try:
+                capacity = self.divide(size, sequences, _ENOUGH_PAGES, free_bytes, None)
+            except NoRoomError:
+                return False
+            return capacity.size == size and capacity.slots >= slots
+
+        return bisect_left(range(2**40), True, key=lambda kibibytes: enough(kibibytes << 10)) << 10
 
     def _allowance(self, pages: int, slots: int) -> Allowance:
         # A lone sequence can always be decoded: it holds its end and its snapshots twice, as they were and will be.

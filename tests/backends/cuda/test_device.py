@@ -16,7 +16,7 @@ import plait
 from plait.cli import main
 from plait.errors import NoRoomError, PlaitError, UnsupportedError
 from plait.graph import ops
-from plait.quant.layouts import LAYOUTS, Layout
+from plait.quant.layouts import Q8_0, Blocks, Layout
 from tests.backends.ops import rows_in, runner, tensor_of
 
 pytestmark = pytest.mark.gpu
@@ -41,12 +41,14 @@ def launched_kernels():
 
 def test_every_kernel_compiles_for_ampere_and_hopper(tiny):
     pytest.importorskip("triton")
+    from tests.backends.cuda.compiling import distinct_layouts
+
     folders = [tiny(name).folder for name in COMPILED]
     compilers = [python("-m", "tests.backends.cuda.compiling", capability, *folders) for capability in ("80", "90")]
-    for output in [compiler.communicate()[0] for compiler in compilers]:
+    for capability, output in zip((80, 90), [compiler.communicate()[0] for compiler in compilers], strict=True):
         built = json.loads(output)
         assert built.keys() == launched_kernels()
-        assert built["multiply"] == len(LAYOUTS)
+        assert built["multiply"] == len(distinct_layouts(capability))
 
 
 def test_the_cpu_path_imports_no_torch(tiny):
@@ -82,12 +84,31 @@ def test_the_command_line_keeps_to_its_bound_on_layers(gpu, tiny, capsys):
 
     assert run("99")[0] == run("0")[0] == 0
     status, message = run("2")
-    assert status and "all 3 layers or none" in message
+    assert status == 0 and "cuda:0: layers 1 to 2" in message
 
 
 def test_running_out_of_memory_is_one_line(gpu):
     with pytest.raises(NoRoomError, match="ran out of memory"), gpu.turn():
         raise torch.OutOfMemoryError("many\nlines")
+
+
+def test_an_unknown_field_is_refused_by_name_unless_it_has_its_default(gpu, monkeypatch):
+    from plait.backends.cuda import lower
+
+    @dataclass(frozen=True, eq=False)
+    class Shifted(ops.Scale):
+        shift: float = 0.0
+
+    @dataclass(frozen=True)
+    class Turned(Blocks):
+        turn: int = 0
+
+    monkeypatch.setattr(lower, "RULES", {**lower.RULES, Shifted: lower.RULES[ops.Scale]})
+    assert runner(gpu, Shifted(rows_in(8), 2))(np.ones((1, 8))).tolist() == [[2] * 8]
+    with pytest.raises(UnsupportedError, match="Shifted's shift"):
+        runner(gpu, Shifted(rows_in(8), 2, shift=1))
+    with pytest.raises(UnsupportedError, match="Q8_0's turn"):
+        runner(gpu, ops.Lookup(tensor_of(Turned(**vars(Q8_0), turn=1), np.zeros((2, 34), np.uint8), 32)))
 
 
 def test_an_unknown_op_or_type_is_refused_by_name(gpu):

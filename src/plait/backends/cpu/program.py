@@ -69,7 +69,7 @@ class Fetch(NamedTuple):
 
     stack: Tensor
     demand: NDArray[np.int64]  # each expert's rows, written by an earlier stage
-    slots: NDArray[np.int32]  # for the cache to write: where each expert is, or -1 to leave it for another group
+    homes: NDArray[np.int32]  # for the cache to write: where each expert is, or -1 to leave it for another group
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,13 +4,17 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from weakref import WeakKeyDictionary
 
 import torch
 
+from plait.adapter import LowRank
 from plait.backends.base import Progress
+from plait.backends.cuda.cached import CachedExperts
 from plait.backends.cuda.device import Device
 from plait.backends.cuda.packing import PANEL, pack, packed_shape, stored_type
 from plait.errors import NoRoomError
+from plait.graph.adapters import Factor
 from plait.quant.tensor import Tensor
 
 # Packing takes several times a piece's size for a moment.
@@ -18,7 +22,7 @@ _PIECE_BYTES = 32 << 20
 _READERS = 4
 
 
-def _packed_bytes(tensor: Tensor) -> int:
+def packed_bytes(tensor: Tensor) -> int:
     return math.prod(packed_shape(tensor.layout, tensor.rows, tensor.width)) * stored_type(tensor.layout).itemsize
 
 
@@ -32,7 +36,8 @@ def _pieces(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, int, torch.Tens
 
     with ThreadPoolExecutor(_READERS) as readers:
         for tensor in tensors:
-            rows = max(_PIECE_BYTES // (tensor.row_bytes * PANEL), 1) * PANEL
+            # Narrow codes take as much room as 4-bit ones while they are packed.
+            rows = max(_PIECE_BYTES // (max(tensor.row_bytes, tensor.width // 2) * PANEL), 1) * PANEL
             for start in range(0, tensor.rows, rows):
                 ahead.append(readers.submit(fetch, tensor, start, min(start + rows, tensor.rows)))
                 if len(ahead) > _READERS:
@@ -45,6 +50,10 @@ class Weights:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.matrices: dict[Tensor, torch.Tensor] = {}
+        self.experts: CachedExperts | None = None
+        # Adapters' factors, by the op that reads them, and each node's table of them. They go when their adapter does.
+        self.factors: WeakKeyDictionary[LowRank, dict[type, torch.Tensor]] = WeakKeyDictionary()
+        self.entries: WeakKeyDictionary[Factor, torch.Tensor] = WeakKeyDictionary()
         self._vectors: dict[Tensor | tuple[torch.dtype, tuple[float, ...]], torch.Tensor] = {}
 
     def load(self, tensors: Iterable[Tensor], progress: Progress | None = None) -> None:
@@ -52,7 +61,7 @@ class Weights:
         missing = [tensor for tensor in dict.fromkeys(tensors) if tensor not in self.matrices]
         if not missing:
             return
-        place, needed, free = self._device.place, sum(map(_packed_bytes, missing)), self._device.free_bytes()
+        place, needed, free = self._device.place, sum(map(packed_bytes, missing)), self._device.free_bytes()
         if needed > free:
             numbers = f"its weights take {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB can be used"
             raise NoRoomError(f"the model does not fit on {self._device.name}: {numbers}")

@@ -1,0 +1,150 @@
+"""From `load`'s arguments about devices to a backend that holds the model."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from plait.api.model import CACHED_SEQUENCES, Setup, notice
+from plait.backends.base import Backend
+from plait.errors import InputError, UnsupportedError
+from plait.graph.graph import Graph
+from plait.memory.experts import parse_budget
+from plait.models import Description
+from plait.quant.tensor import Tensor
+from plait.runtime.capacity import Budget, kv_layout
+from plait.runtime.checks import MAX_INT, whole
+
+if TYPE_CHECKING:
+    from plait.placement.needs import Needs
+    from plait.placement.placement import Placement
+
+# Unless a size is given, weights make way for this many rows. The context then grows into whatever is left.
+_LEAST_ROWS = 8192
+_LEAST_SLOTS = 8
+
+
+class Devices:
+    """Building one checks the arguments and finds the GPUs, so that a mistake shows before a model is opened."""
+
+    def __init__(
+        self,
+        device: str | Sequence[str],
+        threads: int | None,
+        gpu_layers: int | None,
+        cpu_moe: bool | int,
+        tensor_devices: Mapping[str, str] | None,
+        expert_cache: int | str | None,
+        setup: Setup,
+    ) -> None:
+        self._threads = None if threads is None else whole("threads", threads, 1)
+        self._gpu_layers = None if gpu_layers is None else whole("gpu_layers", gpu_layers)
+        self._cpu_moe = MAX_INT * cpu_moe if isinstance(cpu_moe, bool) else whole("cpu_moe", cpu_moe)
+        self._expert_cache = None if expert_cache is None else parse_budget(expert_cache)
+        self._setup, self._notify = setup, None if setup.quiet else notice
+        given = [str(name) for name in device] if isinstance(device, list | tuple) else str(device).split(",")
+        names = [_canonical(name) for name in given]
+        if not names or len(set(names)) < len(names):
+            raise InputError(f"device must name one or more devices, each once, not {device!r}")
+        gpus = {name: _gpu(spelt.strip()) for name, spelt in zip(names, given, strict=True) if name != "cpu"}
+        self._names, self._gpus = ["cpu", *gpus], list(gpus.values())
+        self._overrides = [(_pattern(key), self._number(name)) for key, name in (tensor_devices or {}).items()]
+        self._used: list[Backend] = []
+
+    def _number(self, name: str) -> int:
+        if (canonical := _canonical(str(name))) not in self._names:
+            raise InputError(f"a tensor override names {name!r}, which is not among the devices in use; add it there")
+        return self._names.index(canonical)
+
+    @cached_property
+    def _host(self) -> Backend:
+        from plait.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(self._threads, notify=self._notify)
+
+    def _backend(self, number: int) -> Backend:
+        return self._gpus[number - 1] if number else self._host
+
+    def load(self, description: Description) -> Backend:
+        graph = description.graph("none" if description.generates or description.labels else "outputs")
+        if self._gpus or self._overrides or self._expert_cache or graph.expert_stacks:
+            backend = self._placed(graph, self._plan(description, graph))
+        else:
+            # There is nothing to choose, and a backend itself refuses weights that do not fit.
+            backend = self._host
+        backend.load(graph)
+        return backend
+
+    def _plan(self, description: Description, graph: Graph) -> "Placement":
+        from plait.backends.cpu.system import free_memory
+        from plait.placement.placement import Device
+        from plait.placement.planner import Wishes, plan
+
+        frees = [free_memory(), *(gpu.free_bytes() for gpu in self._gpus)]
+        devices = [Device(name, free) for name, free in zip(self._names, frees, strict=True)]
+        wishes = Wishes(self._gpu_layers, self._cpu_moe, self._overrides, self._expert_cache)
+        return plan(self._needs(description, graph), devices, wishes)
+
+    def _needs(self, description: Description, graph: Graph) -> "Needs":
+        from plait.placement.needs import Needs, weights_in
+
+        setup, states, layers = self._setup, description.states, description.layers
+        if not self._gpus:
+            return Needs(layers, weights_in(graph))
+        from plait.backends.cuda.weights import packed_bytes
+
+        rows = setup.context_size or min(description.usual_size, _LEAST_ROWS)
+        budget = Budget(states, kv_layout(setup.kv_type, states), description.causal, setup.micro_batch)
+        room = budget.least(rows, setup.max_sequences + CACHED_SEQUENCES, _LEAST_SLOTS)
+        return Needs(layers, weights_in(graph, packed_bytes), states, room, scratch=not description.causal)
+
+    def _placed(self, graph: Graph, placement: "Placement") -> Backend:
+        caching = [part for part in placement.parts.values() if part.cached]
+        if self._notify and (self._gpus or caching):
+            for line in placement.lines():
+                self._notify(line)
+        members = {number: self._backend(number) for number in placement.used}
+        backend, *others = self._used = list(members.values())
+        if others:
+            from plait.placement.composite import Composite
+
+            backend = Composite(members, placement)
+        for part in caching:
+            backend.cache_experts([stack for stack in graph.expert_stacks if stack.name in part.cached], part.budget)
+        return backend
+
+    def for_encoder(self, tensors: Iterable[Tensor]) -> Backend:
+        """The first of the model's GPUs that has room for a vision encoder, or else the CPU."""
+        if gpus := [backend for backend in self._used if backend.remote]:
+            from plait.backends.cuda.weights import packed_bytes
+
+            size = sum(packed_bytes(tensor) if len(tensor.shape) > 1 else tensor.nbytes for tensor in tensors)
+            gpus = [gpu for gpu in gpus if gpu.free_bytes() >= size]
+        return gpus[0] if gpus else self._host
+
+
+def _canonical(name: str) -> str:
+    """llama.cpp spells the first GPU "CUDA0", and no GPU "none"."""
+    plain = name.strip().lower()
+    if plain in ("cpu", "none"):
+        return "cpu"
+    if not (match := re.fullmatch(r"cuda(?::?([0-9]{1,4}))?", plain)):
+        raise UnsupportedError(f'device {name!r} is not supported; the devices are "cpu", "cuda" and "cuda:N"')
+    return f"cuda:{int(match[1] or 0)}"
+
+
+def _gpu(name: str) -> Backend:
+    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
+        raise UnsupportedError(f"device {name!r} needs {' and '.join(missing)}: pip install 'plait[gpu]' (Linux only)")
+    from plait.backends.cuda.backend import CudaBackend
+    from plait.backends.cuda.device import find
+
+    return CudaBackend(find(name))
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f"the tensor override {text[:80]!r} is not a regular expression: {error}") from None

@@ -1,0 +1,1 @@
+"""Which device holds each weight and state, and running one graph over several."""

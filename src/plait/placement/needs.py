@@ -1,0 +1,57 @@
+"""What a model asks of memory, as the plain numbers that the planner works on."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from plait.graph.experts import ExpertLinear
+from plait.graph.graph import Graph
+from plait.graph.ops import Linear, Lookup
+from plait.graph.state import State
+from plait.placement.splitter import weights_of
+from plait.quant.tensor import Tensor
+
+_LAYER = re.compile(r"blk\.([0-9]+)\.")
+
+
+class Weight(NamedTuple):
+    """An op's main tensor. Its sizes count its bias too. A "table" is only looked up, a row at a time."""
+
+    name: str
+    size: int  # on the host
+    packed: int  # for a GPU
+    layer: int
+    role: Literal["dense", "experts", "table"] = "dense"
+
+
+class Needs(NamedTuple):
+    layers: int
+    weights: Sequence[Weight]  # in the order of their last use
+    states: Sequence[State] = ()
+    context_bytes: int = 0  # the room to leave for a context, over all layers
+    scratch: bool = False  # the layers take turns with one state, as an encoder's do
+
+
+def weights_in(graph: Graph, packed_bytes: Callable[[Tensor], int] | None = None) -> list[Weight]:
+    """A matrix outside the layers goes with the layer that runs before it, so the head goes with the last."""
+    found: dict[str, Weight] = {}
+    layer = 0
+    for node in graph.nodes:
+        if not (tensors := weights_of(node)):
+            continue
+        name, matrix = tensors[0].name, isinstance(node, Lookup | Linear | ExpertLinear)
+        if numbered := _LAYER.match(name):
+            layer = int(numbered[1])
+        elif not matrix:
+            # Such a vector is copied to wherever its input is.
+            continue
+        size = sum(tensor.nbytes for tensor in tensors)
+        padding = packed_bytes(tensors[0]) - tensors[0].nbytes if matrix and packed_bytes else 0
+        weight = Weight(name, size, size + padding, layer)
+        if isinstance(node, ExpertLinear) and node.route:
+            weight = weight._replace(role="experts")
+        elif isinstance(node, Lookup):
+            weight = weight._replace(role="table")
+        found.pop(name, None)
+        found[name] = weight
+    return list(found.values())
