@@ -10,18 +10,20 @@ import torch
 from numpy.typing import NDArray
 
 from plait.backends.base import Progress
+from plait.backends.cuda.cached import CachedExperts
 from plait.backends.cuda.device import Device
 from plait.backends.cuda.inputs import Inputs, Shape, shape_of
 from plait.backends.cuda.launches import Launches
 from plait.backends.cuda.lower import check, lower, rule
 from plait.backends.cuda.pages import Memory, Pages, Slots
-from plait.backends.cuda.program import Program
+from plait.backends.cuda.program import Program, Recorder
 from plait.backends.cuda.weights import Weights
 from plait.graph.graph import Graph
 from plait.graph.state import Paged, State
 from plait.graph.step import Step
 from plait.memory.experts import ExpertCache
 from plait.quant.layouts import Layout
+from plait.quant.tensor import Tensor
 
 # A captured graph keeps its memory, and saves little once the kernels are long.
 _MOST_CAPTURED_ROWS = 1024
@@ -35,6 +37,7 @@ class CudaBackend:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.weights = Weights(device)
+        self.recorder = Recorder()
         self._lock = threading.Lock()
         self.expert_caches: Sequence[ExpertCache] = ()
 
@@ -42,6 +45,12 @@ class CudaBackend:
     def turn(self) -> Iterator[None]:
         with self._lock, self.device.current():
             yield
+
+    def cache_experts(self, stacks: Sequence[Tensor], budget: int) -> None:
+        with self.turn():
+            experts = self.weights.experts = CachedExperts(stacks, budget, self.device)
+            self.weights.matrices |= experts.matrices
+            self.expert_caches = (experts.cache,)
 
     def load(self, graph: Graph, progress: Progress | None = None) -> None:
         check(graph)
@@ -101,7 +110,6 @@ class CudaPlan:
     def __init__(self, backend: CudaBackend, graph: Graph, memory: Memory) -> None:
         self._backend, self._graph, self._memory, self._weights = backend, graph, memory, backend.weights
         self._programs: OrderedDict[Shape, tuple[Inputs, Program]] = OrderedDict()
-        self._capture: tuple[object, torch.cuda.Stream] | None = None
 
     def lowered(self, shape: Shape) -> tuple[Inputs, Program]:
         device = self._backend.device
@@ -116,8 +124,7 @@ class CudaPlan:
             self._programs.move_to_end(shape)
             inputs.send(step)
             if known and device.real and self._worth_capturing(shape):
-                self._capture = self._capture or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())  # type: ignore[no-untyped-call]
-                results = program.replay(*self._capture)
+                results = program.replay(self._backend.recorder)
             else:
                 results = program.launch()
             return {
@@ -131,12 +138,12 @@ class CudaPlan:
             program.compile()
         if len(self._programs) == _MOST_SHAPES:
             self._programs.popitem(last=False)
-            # A pool dies with its last graph, and must not be named after that.
-            if not any(program.captured for _, program in self._programs.values()):
-                self._capture = None
         self._programs[shape] = inputs, program
         return inputs, program
 
     def _worth_capturing(self, shape: Shape) -> bool:
+        # The expert cache decides on the host, in the middle of a step.
+        if self._weights.experts and self._graph.expert_stacks:
+            return False
         sizes = (node.width * (shape.outputs if node.cropped else shape.rows) for node in self._graph.outputs.values())
         return shape.rows <= _MOST_CAPTURED_ROWS and 4 * sum(sizes) <= _MOST_CAPTURED_BYTES

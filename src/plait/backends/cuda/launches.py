@@ -15,6 +15,7 @@ from plait.backends.cuda.pages import Memory
 from plait.backends.cuda.program import Buffer, Call, Geometry, View
 from plait.backends.cuda.weights import Weights
 from plait.graph import ops
+from plait.graph.adapters import Shrink
 from plait.graph.experts import ExpertLinear
 from plait.graph.graph import Graph
 from plait.quant.layouts import BF16, Layout
@@ -46,6 +47,8 @@ class Launches:
         self.pages, self.slots = memory
         self._rule, self._outputs = rule, set(graph.outputs.values())
         self.calls: list[Call] = []
+        # For the expert cache: the rows that a route gives each expert, counted anew in every step.
+        self.demands: dict[ops.Node, list[int]] = {}
         self.views: dict[ops.Node, View] = {}
         self._converted: dict[tuple[ops.Node, torch.dtype], View] = {}
         self.readers: dict[ops.Node, list[ops.Node]] = defaultdict(list)
@@ -60,6 +63,10 @@ class Launches:
 
     def pending(self, node: ops.Node, kind: type[N]) -> TypeGuard[N]:
         return isinstance(node, kind) and node not in self.views
+
+    def only_reader(self, node: ops.Node) -> ops.Node | None:
+        readers = self.readers[node]
+        return readers[0] if len(readers) == 1 and node not in self._outputs else None
 
     def plain(self, node: ops.Node, dtype: torch.dtype) -> View:
         """The node's result in one part, and of this type."""
@@ -105,6 +112,6 @@ class Launches:
 
 
 def _type_read(reader: ops.Node) -> torch.dtype:
-    if isinstance(reader, ops.Linear | ExpertLinear):
+    if isinstance(reader, ops.Linear | ExpertLinear | Shrink) and reader.weight:
         return operand(reader.weight.layout)
     return torch.float16 if isinstance(reader, ops.Attend) else torch.float32

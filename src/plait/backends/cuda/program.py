@@ -8,9 +8,12 @@ from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import triton
+
+Results = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,34 @@ def rows_in(tensor: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return tensor[:, geometry.offset : geometry.offset + geometry.width]
 
 
+class Recorder:
+    """Captures CUDA graphs that share their working memory, so one's results last only until the next is replayed."""
+
+    def __init__(self) -> None:
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._stream: torch.cuda.Stream | None = None
+
+    def capture(self, launch: Callable[[], Results]) -> tuple[torch.cuda.CUDAGraph, Results]:
+        self._stream = self._stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # A pool dies with its last graph, so it is named through one that lives.
+        sibling = next(iter(self._graphs), None)
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        # Collecting another graph in the middle of a capture would spoil it.
+        gc.disable()
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+                try:
+                    results = launch()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        self._graphs.add(graph)
+        return graph, results
+
+
 class Program:
     def __init__(self, calls: Sequence[Call], results: Mapping[str, View], place: torch.device) -> None:
         self.calls, self._results, self._place = calls, results, place
@@ -63,11 +94,7 @@ class Program:
         for buffer, index in last.items():
             if buffer not in kept:
                 self._expiring[index].append(buffer)
-        self._replay: tuple[torch.cuda.CUDAGraph, dict[str, torch.Tensor]] | None = None
-
-    @property
-    def captured(self) -> bool:
-        return self._replay is not None
+        self._replay: tuple[torch.cuda.CUDAGraph, Results] | None = None
 
     def compile(self) -> list[Any]:
         """Compile the kernels that Triton has not cached, side by side."""
@@ -86,7 +113,7 @@ class Program:
         # Triton leaves its mode on if a compile is interrupted.
         return copy_context().run(start)
 
-    def launch(self) -> dict[str, torch.Tensor]:
+    def launch(self) -> Results:
         live: dict[Buffer, torch.Tensor] = {}
 
         def allocated(buffer: Buffer) -> torch.Tensor:
@@ -103,23 +130,9 @@ class Program:
             for name, (memory, geometry) in self._results.items()
         }
 
-    def replay(self, pool: Any, stream: "torch.cuda.Stream") -> dict[str, torch.Tensor]:
-        """`launch`, as one graph, captured on `stream`. The results last until the next replay from `pool`."""
-        if self._replay is None:
-            graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-            # Collecting another graph in the middle of a capture would spoil it.
-            gc.disable()
-            try:
-                with torch.cuda.stream(stream):
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    try:
-                        results = self.launch()
-                    finally:
-                        graph.capture_end()
-            finally:
-                if collecting:
-                    gc.enable()
-            self._replay = graph, results
+    def replay(self, recorder: Recorder) -> Results:
+        """`launch`, as one graph."""
+        self._replay = self._replay or recorder.capture(self.launch)
         self._replay[0].replay()
         return self._replay[1]
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from plait.backends.cuda.kernels.common import covering, read, start_of, take_turn, write
 from plait.backends.cuda.kernels.matmul import product
+from plait.backends.cuda.kernels.unpack import PANEL
 
 # Ranks stay above this, so that minus infinity can mean "out of the running".
 LOWEST = tl.constexpr(-1e30)
@@ -117,11 +118,13 @@ def multiply_experts(
     BLOCK: tl.constexpr,
     BY_CHOICE: tl.constexpr,
     T: tl.constexpr,
+    homes: tl.tensor,
 ) -> None:
     """The grid is output tiles with parts of the sum, experts, and blocks of rows.
 
     A program finds its expert's rows by itself, so nothing is sorted. When there are fewer choices than experts,
     BY_CHOICE starts a program for each choice instead, and all but the first for an expert leave at once.
+    With `homes`, `matrix` is the expert cache's slots, and an expert whose home is -1 is left for another launch.
     """
     take_turn()
     CHUNKS: tl.constexpr = (WIDTH + F.chunk - 1) // F.chunk
@@ -138,6 +141,11 @@ def multiply_experts(
         count = tl.where(tl.sum((so_far == 0).to(tl.int32)) == chooser, count, 0)
 
     stored = expert * HEIGHT + tl.minimum(outputs, HEIGHT - 1)
+    packed = stored
+    if homes is not None:
+        home = tl.load(homes + expert)
+        packed = home * ((HEIGHT + PANEL - 1) // PANEL * PANEL) + tl.minimum(outputs, HEIGHT - 1)
+        count = tl.where(home >= 0, count, 0)
     for start in range(0, count, T.rows):
         rank = start + tl.arange(0, T.rows)
         row, live = base + _search(so_far, rank), rank < count
@@ -145,7 +153,7 @@ def multiply_experts(
             tl.full(row.shape, expert, tl.int32) if choices is None else _slots_of(choices, CHOICES, row, live, expert)
         )
         x_rows = start_of(x, X, row) + slot * (WIDTH if X.width > WIDTH else 0)
-        total = product(matrix, F, stored, x_rows, live, WIDTH, first, last, T.stages)
+        total = product(matrix, F, packed, x_rows, live, WIDTH, first, last, T.stages)
         if bias is not None:
             total += tl.load(bias + stored, part == 0, 0.0)[:, None]
         columns = part * OUT.stride + slot[None, :] * HEIGHT + outputs[:, None]

@@ -6,7 +6,7 @@ The weights are the tensor cores' left operand, which may stay in registers, so 
 import triton
 import triton.language as tl
 
-from plait.backends.cuda.kernels.common import overlaps, read, start_of, take_turn, write
+from plait.backends.cuda.kernels.common import activated, overlaps, read, start_of, take_turn, write
 from plait.backends.cuda.kernels.unpack import PANEL, unpack
 
 
@@ -44,6 +44,17 @@ def _prefetch(records: tl.tensor, F: tl.constexpr, count: tl.tensor) -> None:
     tl.inline_asm_elementwise(text, "=&r,l,r", [records, size], tl.int32, False, 1)
 
 
+@triton.jit
+def _start(records: tl.tensor, F: tl.constexpr, count: tl.tensor, T: tl.constexpr, BESIDE: tl.constexpr) -> None:
+    """`take_turn` in reverse, so that no more than one product waits on the device."""
+    if overlaps():
+        if T.prefetch:
+            _prefetch(records, F, tl.minimum(count, T.prefetch))
+        if not BESIDE:
+            tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
     x: tl.tensor,
@@ -56,10 +67,12 @@ def multiply(
     F: tl.constexpr,
     HEIGHTS: tl.constexpr,
     T: tl.constexpr,
+    BESIDE: tl.constexpr,
 ) -> None:
     """x times several matrices, whose results lie side by side in `out`, each padded to whole tiles.
 
     The grid is row tiles, output tiles, and parts of the sum, which readers of `out` add up.
+    BESIDE says that the kernel before is a product of the same x, which starts this one only when x is ready.
     """
     CHUNKS: tl.constexpr = (X.width + F.chunk - 1) // F.chunk
     start, matrix, height = tl.program_id(1) * T.outputs, matrices[0], HEIGHTS[0]
@@ -73,13 +86,7 @@ def multiply(
     outputs = tl.multiple_of(start, PANEL) + tl.arange(0, T.outputs)
     part = tl.program_id(2)
     first, last = part * CHUNKS // OUT.parts, (part + 1) * CHUNKS // OUT.parts
-    if overlaps():
-        if T.prefetch:
-            records = matrix + (start // PANEL * CHUNKS + first).to(tl.int64) * F.record
-            _prefetch(records, F, tl.minimum(last - first, T.prefetch))
-        # The reverse of `take_turn`, so that no more than one product waits on the device.
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    _start(matrix + (start // PANEL * CHUNKS + first).to(tl.int64) * F.record, F, last - first, T, BESIDE)
 
     row = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
     # A tall tile may reach past a matrix's last panel.
@@ -89,6 +96,42 @@ def multiply(
         total += tl.load(bias + outputs, (outputs < height) & (part == 0), 0.0)[:, None]
     columns = part * OUT.stride + tl.program_id(1) * T.outputs + tl.arange(0, T.outputs)
     write(out, OUT, row[None, :], columns[:, None], row[None, :] < rows, total)
+    if BESIDE and overlaps():
+        # The next kernel waits only for this one.
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_gated(
+    x: tl.tensor,
+    X: tl.constexpr,
+    gate: tl.tensor,
+    partner: tl.tensor,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    rows: tl.tensor,
+    F: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """ACTIVATION(x times `gate`) * (x times `partner`). The grid is row tiles and output tiles.
+
+    A tile takes eight outputs from each matrix in turn, since a tensor core leaves sums eight apart in one thread.
+    """
+    CHUNKS: tl.constexpr = (X.width + F.chunk - 1) // F.chunk
+    HALF: tl.constexpr = T.outputs // 2
+    start, lane = tl.program_id(1) * HALF, tl.arange(0, T.outputs)
+    # Two tiles share a panel of each matrix, and each prefetches one.
+    fetched = tl.where(tl.program_id(1) % 2 == 0, gate, partner)
+    _start(fetched + (start // PANEL * CHUNKS).to(tl.int64) * F.record, F, CHUNKS, T, False)
+
+    row = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
+    matrix, outputs = tl.where(lane // 8 % 2 == 0, gate, partner), start + lane // 16 * 8 + lane % 8
+    total = product(matrix, F, outputs, start_of(x, X, row), row < rows, X.width, 0, CHUNKS, T.stages)
+    gates, partners = total.reshape(HALF // 8, 2, 8, T.rows).permute(0, 2, 3, 1).reshape(HALF, T.rows, 2).split()
+    columns = start + tl.arange(0, HALF)[:, None]
+    mask = (row[None, :] < rows) & (columns < OUT.width)
+    write(out, OUT, row[None, :], columns, mask, activated(gates, ACTIVATION) * partners)
 
 
 @triton.jit

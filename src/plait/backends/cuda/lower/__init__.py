@@ -1,60 +1,90 @@
 """From a graph to launches. To support a new op, write its rule and name it in `RULES`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from plait.backends.cuda.launches import Launches
-from plait.backends.cuda.lower import attention, experts, products, recurrent, rows
+from plait.backends.cuda.lower import adapters, attention, experts, products, recurrent, rows
 from plait.backends.cuda.program import Program, View
 from plait.errors import UnsupportedError
 from plait.graph import ops
+from plait.graph.adapters import Expand, Pick, Scales, Shrink
 from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
 from plait.graph.experts import Blend, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
 
-RULES: Mapping[type[ops.Node], Callable[[Launches, Any], View]] = MappingProxyType(
+
+class Rule(NamedTuple):
+    lower: Callable[[Launches, Any], View]
+    honours: str  # the op's fields. Any other is refused unless it has its default.
+
+
+_SCAN = Rule(recurrent.scan, "layer x queries keys decays strengths key_width tiled")
+RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
     {
-        ops.Lookup: products.lookup,
-        ops.Linear: products.linear,
-        ops.Norm: rows.norm,
-        ops.Activate: rows.activate,
-        ops.Scale: rows.scale,
-        ops.Combine: rows.combine,
-        ops.Crop: rows.crop,
-        ops.Angles: rows.angles,
-        ops.Rotate: rows.rotate,
-        ops.Largest: rows.largest,
-        Columns: rows.columns,
-        Join: rows.join,
-        Gate: rows.gate,
-        Affine: rows.affine,
-        Clamp: rows.clamp,
-        Route: experts.route,
-        ExpertLinear: experts.linear,
-        Blend: experts.blend,
-        Convolve: recurrent.convolve,
-        DeltaRule: recurrent.scan,
-        Mamba2: recurrent.scan,
-        ops.Remember: attention.remember,
-        ops.Attend: attention.attend,
+        ops.Lookup: Rule(products.lookup, "table by scale padding"),
+        ops.Linear: Rule(products.linear, "x weight bias"),
+        ops.Norm: Rule(rows.norm, "x weight eps bias center"),
+        ops.Activate: Rule(rows.activate, "kind x"),
+        ops.Scale: Rule(rows.scale, "x factor"),
+        ops.Combine: Rule(rows.combine, "kind x y"),
+        ops.Crop: Rule(rows.crop, "x"),
+        ops.Angles: Rule(rows.angles, "frequencies axes magnitude"),
+        ops.Rotate: Rule(rows.rotate, "x angles head_width adjacent"),
+        ops.Largest: Rule(rows.largest, "x count"),
+        Columns: Rule(rows.columns, "x start count runs"),
+        Join: Rule(rows.join, "x y runs"),
+        Gate: Rule(rows.gate, "x gates"),
+        Affine: Rule(rows.affine, "x weight bias"),
+        Clamp: Rule(rows.clamp, "x low high"),
+        Route: Rule(experts.route, "logits slots score normalize scale bias scales groups groups_kept group_best"),
+        ExpertLinear: Rule(experts.linear, "x weight route bias"),
+        Blend: Rule(experts.blend, "x route"),
+        Convolve: Rule(recurrent.convolve, "layer x weight"),
+        DeltaRule: _SCAN,
+        Mamba2: _SCAN,
+        ops.Remember: Rule(attention.remember, "keys values state"),
+        ops.Attend: Rule(attention.attend, "queries memory scale soft_cap sinks causal one_sided"),
+        Scales: Rule(adapters.scales, "count"),
+        Shrink: Rule(adapters.shrink, "weight terms scales route x"),
+        Pick: Rule(adapters.pick, "weight terms scales route by"),
+        Expand: Rule(adapters.expand, "weight terms scales route shrunk y"),
     }
+)
+_STATE_FIELDS = "layer heads key_width value_width window latent name size"
+_LAYOUT_FIELDS = (
+    "name ggml_type block block_bytes d planes zero signed_codes group scales signed_scales m mins min_sign "
+    "codebook exponent scale_zero factor trits grid"
 )
 # These wait for their first reader, which may fuse them.
 LAZY = (ops.Activate, ops.Combine, ops.Rotate, ops.Remember)
+
+
+def _check_fields(described: Any, name: str, known: str) -> None:
+    honoured = known.split()
+    for field in fields(described):
+        if field.name not in honoured and getattr(described, field.name) != field.default:
+            raise UnsupportedError(f"the CUDA backend cannot honour {name}'s {field.name}")
 
 
 def check(graph: Graph) -> None:
     for node in graph.nodes:
         if type(node) not in RULES:
             raise UnsupportedError(f"the CUDA backend has no kernel for {type(node).__name__}")
+        _check_fields(node, type(node).__name__, RULES[type(node)].honours)
+    for state in graph.states:
+        _check_fields(state, type(state).__name__, _STATE_FIELDS)
+    for layout in {tensor.layout for tensor in graph.matrices}:
+        _check_fields(layout, layout.name, _LAYOUT_FIELDS)
 
 
 def rule(launches: Launches, node: ops.Node) -> View:
-    return RULES[type(node)](launches, node)
+    return RULES[type(node)].lower(launches, node)
 
 
 def lower(graph: Graph, launches: Launches) -> Program:

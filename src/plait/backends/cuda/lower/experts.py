@@ -33,8 +33,13 @@ def linear(to: Launches, node: ExpertLinear) -> View:
     out = to.fresh(count, node.width, parts=tile.parts)
     arguments = (*x, *(choices or ABSENT), to.weights.matrices[node.weight], to.vector(node.bias), *out, count)
     grid = (-(-height // tile.outputs) * tile.parts, active, -(-count // block))
-    sizes = {"HEIGHT": height, "WIDTH": width, "BLOCK": block, "BY_CHOICE": by_choice}
+    sizes = {"HEIGHT": height, "WIDTH": width, "BLOCK": block, "BY_CHOICE": by_choice, "homes": None}
     to.launch(experts.multiply_experts, grid, *arguments, F=format_of(layout), T=tile, **sizes, num_warps=tile.warps)
+    if (cached := to.weights.experts) and node.weight in cached.matrices and node.route and choices and count:
+        product = to.calls.pop()
+        if node.route not in to.demands:
+            to.calls.append(cached.counting(choices, to.demands.setdefault(node.route, [0] * stacked)))
+        to.calls.append(cached.in_groups(product, node.weight, to.demands[node.route]))
     return out
 
 

@@ -1,11 +1,14 @@
 """Rules for the ops that treat each row by itself."""
 
+import math
+
 import torch
 
+from plait.backends.cuda.kernels import largest as selection
 from plait.backends.cuda.kernels import rows
 from plait.backends.cuda.kernels.common import covering
 from plait.backends.cuda.launches import ABSENT, Launches
-from plait.backends.cuda.program import Call, Geometry, View, rows_in
+from plait.backends.cuda.program import View
 from plait.graph import ops
 from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
 
@@ -89,16 +92,15 @@ def rotate(to: Launches, node: ops.Rotate) -> View:
     return out
 
 
-def _top(x: torch.Tensor, source: Geometry, out: torch.Tensor, target: Geometry) -> None:
-    values, columns = rows_in(x, source).topk(target.width // 2, sorted=False)
-    first, second = rows_in(out, target).chunk(2, dim=1)
-    first.copy_(values)
-    second.copy_(columns)
-
-
 def largest(to: Launches, node: ops.Largest) -> View:
-    out = to.result(node)
-    if to.rows(node):
-        arguments = (*to.plain(node.x, torch.float32), *out)
-        to.calls.append(Call(_top, None, arguments, {}))
+    x, count, out = to.view(node.x), to.rows(node), to.result(node)
+    if node.x.width <= 16 * node.count:
+        to.launch(selection.select, (count,), *x, *ABSENT, *out, GROUP=1)
+        return out
+    # Both selections are then about as wide.
+    group = covering(math.isqrt(node.x.width // node.count))
+    maxima, chosen = to.fresh(count, -(-node.x.width // group)), to.fresh(count, node.width)
+    to.across(selection.maxima, maxima, *x, most=64, GROUP=group)
+    to.launch(selection.select, (count,), *maxima, *ABSENT, *chosen, GROUP=1, num_warps=8)
+    to.launch(selection.select, (count,), *x, *chosen.columns(node.count, node.count), *out, GROUP=group, num_warps=8)
     return out
