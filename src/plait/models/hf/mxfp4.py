@@ -7,7 +7,7 @@ from plait.errors import FileError
 from plait.quant.layouts import MXFP4
 from plait.quant.tensor import Tensor
 
-_CODE_BYTES = MXFP4.block // 2
+CODE_BYTES = MXFP4.block // 2
 _LOW_NIBBLES = np.uint64(0x0F0F_0F0F_0F0F_0F0F)
 
 
@@ -17,12 +17,12 @@ def _regrouped(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
     even = first & _LOW_NIBBLES | (second & _LOW_NIBBLES) << 4
     odd = first >> 4 & _LOW_NIBBLES | second & ~_LOW_NIBBLES
     pairs: NDArray[np.uint16] = even.view(np.uint8) | odd.view(np.uint8).astype(np.uint16) << 8
-    return pairs.view(np.uint8).reshape(-1, _CODE_BYTES)
+    return pairs.view(np.uint8).reshape(-1, CODE_BYTES)
 
 
 def packed(name: str, codes: Tensor, scales: Tensor) -> Tensor:
     """`codes` is [..., blocks, 16] and `scales` is [..., blocks], both bytes. No weight changes."""
-    if codes.shape != (*scales.shape, _CODE_BYTES) or {codes.layout.name, scales.layout.name} != {"U8"}:
+    if codes.shape != (*scales.shape, CODE_BYTES) or {codes.layout.name, scales.layout.name} != {"U8"}:
         found = " and ".join(f"{tensor.layout} {list(tensor.shape)}" for tensor in (codes, scales))
         raise FileError(f"the blocks and scales of tensor {name} are {found}, which is not MXFP4")
     blocks = scales.width
