@@ -43,8 +43,8 @@ def distinct_layouts(capability):
     for layout in LAYOUTS[len(FLOATS) :]:
         form = format_of(layout)
         first.setdefault(("codes", form.low, form.high, len(form.codebook), form.signs >= 0), layout)
-        kinds = (form.exponent, form.float_scales, form.scales >= 0, form.mins >= 0, form.factor == 1)
-        first.setdefault(("scales", *kinds), layout)
+        kinds = (form.exponent, form.float_scales, form.scales >= 0, form.mins >= 0, form.scale_bits)
+        first.setdefault(("scales", form.factor == 1, *kinds), layout)
     return [*FLOATS, *list(dict.fromkeys(first.values()))[capability // 10 % 2 :: 2]]
 
 

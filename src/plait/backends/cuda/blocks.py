@@ -76,7 +76,8 @@ def codes_of(blocks: torch.Tensor, layout: Blocks) -> torch.Tensor:
         return levels.flatten(-2) | signs.flatten(-2) << level_bits(grid)
     if layout.trits:
         byte, power = torch.tensor(layout.trits, device=blocks.device).T
-        return ((blocks[..., byte] * power.byte()).short() * 3 >> 8).byte()
+        fractions: torch.Tensor = blocks[..., byte] * power.byte()
+        return (fractions.short() * 3 >> 8).byte()
     fields = [tuple(plane.bits(weight) for plane in layout.planes) for weight in range(layout.block)]
     return integers(blocks, fields) ^ 128 * layout.signed_codes
 

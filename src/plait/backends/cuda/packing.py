@@ -111,7 +111,7 @@ def pack(raw: torch.Tensor, layout: Layout, width: int) -> torch.Tensor:
     if form.high:
         high = codes >> form.low
         if form.low == 2:
-            high = _by_nibble(high.unflatten(3, (2, -1, SLICE))).flatten(3)
+            high = _by_nibble(torch.unflatten(high, 3, (2, -1, SLICE))).flatten(3)
         parts.append(_tiles(high, form.high))
     return torch.cat([*parts, _headers(blocks, layout, chunks)], dim=2)
 
@@ -121,12 +121,12 @@ def _by_nibble(bits: torch.Tensor) -> torch.Tensor:
 
     Each lands in the same nibble of its word as its code's low bits, so that one mask joins four codes.
     """
-    return bits.unflatten(-2, (4, 2)).transpose(-4, -3).flatten(-4, -2)
+    return torch.unflatten(bits, -2, (4, 2)).transpose(-4, -3).flatten(-4, -2)
 
 
 def _bytes(numbers: torch.Tensor, bits: int) -> torch.Tensor:
     shifts = numbers.new_tensor(range(0, 8, bits))
-    return (numbers.unflatten(-1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
+    return (torch.unflatten(numbers, -1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
 
 
 def _tiles(codes: torch.Tensor, bits: int) -> torch.Tensor:
