@@ -19,7 +19,7 @@ STEPS = 640
 class Idle:
     """A backend, its storage and its plan."""
 
-    remote = False
+    remote = accelerated = False
 
     def free_bytes(self):
         return 2**60

@@ -97,6 +97,15 @@ def test_a_lone_prompt_gets_whole_micro_batches():
     assert [bench.step()[task] for _ in range(4)] == [512, 512, 76, 1]
 
 
+def test_a_gpu_reads_more_of_a_prompt_beside_an_answer():
+    bench = Bench(micro_batch=2048)
+    bench.scheduler = Scheduler(bench, 8, accelerated=True)
+    talker = bench.add([1, 2], 100)
+    bench.step()
+    long = bench.add(range(10, 3000), 1)
+    assert bench.step() == {talker: 1, long: 512}
+
+
 def test_a_long_prompt_stalls_neither_an_answer_nor_a_short_prompt():
     bench = Bench()
     talker = bench.add([1, 2], 100)

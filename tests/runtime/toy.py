@@ -79,7 +79,7 @@ def describe(**changes):
 class ToyBackend:
     """A backend and its one storage."""
 
-    remote = False
+    remote = accelerated = False
 
     def __init__(self, free=1 << 30):
         self.free = free

@@ -49,6 +49,8 @@ class Backend(Protocol):
 
     # Whether results are copied from another memory, so that it pays to shorten them there with `Largest`.
     remote: bool
+    # Whether GPUs do all the work, so that hundreds of rows take little longer than one.
+    accelerated: bool
     # One for each tier that `cache_experts` has set up.
     expert_caches: Sequence[ExpertCache]
 

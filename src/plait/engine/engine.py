@@ -46,7 +46,7 @@ class Engine:
         self._context = context
         self._limit = longest_sequence(context)
         self._vocab_size = context.description.vocab_size
-        self._scheduler: Scheduler[Answer] = Scheduler(context, max_sequences)
+        self._scheduler: Scheduler[Answer] = Scheduler(context, max_sequences, context.accelerated)
         self._answers: dict[Request, list[Answer]] = {}  # the unfinished ones
         self._counters = Counters()
         self._encodings = Encodings()

@@ -12,6 +12,7 @@ from plait.memory.prefix import Keys, Match, PrefixIndex, token_keys
 
 # Prompt rows in a step that others are generating in: enough to use the cores well, few enough not to stall them.
 SHARED_STEP_ROWS = 64
+SHARED_GPU_STEP_ROWS = 512
 # Prompt rows in a step that gives logits for each of them, which take a vocabulary's worth of memory a row.
 SCORED_STEP_ROWS = 128
 # A task waits for another to read their common prefix, or snapshots it for others, if that saves this many rows.
@@ -93,10 +94,11 @@ class Scheduler(Generic[T]):
     only from a sequence's end or from a snapshot, so there a hit replays the rows since the nearest.
     """
 
-    def __init__(self, memory: Memory, max_running: int) -> None:
+    def __init__(self, memory: Memory, max_running: int, accelerated: bool = False) -> None:
         assert max_running < memory.sequences, "a hit needs one sequence to copy from"
         self._memory = memory
         self._max_running = max_running
+        self._shared_rows = SHARED_GPU_STEP_ROWS if accelerated else SHARED_STEP_ROWS
         self._index = PrefixIndex()  # cache entries by what they hold, running tasks by what they started with
         self._unused = list(range(memory.sequences))
         self._crowded = False  # nothing more fits until a task leaves
@@ -192,7 +194,7 @@ class Scheduler(Generic[T]):
         readers = [task for task in tasks if task.pending > 1]
         budget = self._memory.micro_batch
         if any(task.output for task, _ in chunks):
-            budget = min(budget, SHARED_STEP_ROWS)
+            budget = min(budget, self._shared_rows)
         if any(task.scored_from is not None for task in readers):
             budget = min(budget, SCORED_STEP_ROWS)
         # Half goes to the oldest and the rest to the shortest, so neither a long prompt nor a short one is starved.

@@ -26,6 +26,7 @@ class Composite:
         self._blank = Tensor.of("blank", np.zeros((1, 1)))
         self.backends = tuple(members.values())
         self.remote = members[placement.head].remote
+        self.accelerated = all(backend.accelerated for backend in self.backends)
         self.expert_caches: Sequence[ExpertCache] = ()
 
     def cache_experts(self, stacks: Sequence[Tensor], budget: int) -> None:

@@ -86,6 +86,7 @@ class Context:
         self._programs: dict[Wanted, Program] = {}
         self._adapted = AdaptedPrograms()
         self.shortlists = backend.remote and description.generates
+        self.accelerated = backend.accelerated
         self._lock = threading.Lock()
 
     def decode(

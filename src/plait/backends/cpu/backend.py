@@ -33,7 +33,7 @@ _SPLIT_ROWS = 16
 
 
 class CpuBackend:
-    remote = False
+    remote = accelerated = False
 
     def __init__(
         self, threads: int | None = None, isa: str | None = None, notify: Callable[[str], None] | None = None
@@ -138,4 +138,4 @@ class CpuPlan:
         team, registers = self._backend.team, self.program.registers_address
         for leg in self.program.legs:
             for last in self._experts.groups(leg.fetches) if self._experts and leg.fetches else (True,):
-                team.run(leg.whole if last else leg.first_stage, registers)
+                team.run(leg.whole if last else leg.products, registers)

@@ -32,7 +32,7 @@ _MOST_SHAPES = 48
 
 
 class CudaBackend:
-    remote = True
+    remote = accelerated = True
 
     def __init__(self, device: Device) -> None:
         self.device = device
