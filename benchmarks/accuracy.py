@@ -18,17 +18,18 @@ import transformers
 from peer import Peer
 
 import plait
+from plait.measure.scores import Prediction, Tally
 
 
-def original(name: str, text: str, chunks: int, length: int) -> tuple[list[list[int]], list[torch.Tensor]]:
-    """Chunks of tokens from all over the text, and the log-probabilities after each token."""
+def original(name: str, text: str, chunks: int, length: int) -> tuple[list[list[int]], list[np.ndarray]]:
+    """Chunks of tokens from all over the text, and the logits after each token."""
     ids = transformers.AutoTokenizer.from_pretrained(name).encode(text, verbose=False)
     if len(ids) < chunks * length:
         raise SystemExit(f"the text has {len(ids)} tokens, and {chunks * length} are needed")
     pieces = [ids[i * (len(ids) // chunks) :][:length] for i in range(chunks)]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
-        return pieces, [model(torch.tensor([piece])).logits[0].log_softmax(-1) for piece in pieces]
+        return pieces, [model(torch.tensor([piece])).logits[0].numpy() for piece in pieces]
 
 
 def ours(path: Path, pieces: list[list[int]], threads: int) -> Iterator[np.ndarray]:
@@ -48,13 +49,14 @@ def theirs(path: Path, pieces: list[list[int]], threads: int) -> Iterator[np.nda
             peer.clear()
 
 
-def distance(expected: list[torch.Tensor], results: Iterable[np.ndarray]) -> tuple[float, float]:
-    figures = []
-    for truth, logits in zip(expected, results, strict=True):
-        found, truth = torch.from_numpy(logits).double().log_softmax(-1), truth.double().log_softmax(-1)
-        divergence = (truth.exp() * (truth - found)).sum(-1).mean()
-        figures.append((divergence, (truth.argmax(-1) == found.argmax(-1)).double().mean()))
-    return tuple(np.mean(figures, axis=0))
+def distance(pieces: list[list[int]], expected: list[np.ndarray], results: Iterable[np.ndarray]) -> tuple[float, float]:
+    tally = Tally()
+    for piece, truths, logits in zip(pieces, expected, results, strict=True):
+        # Neither figure depends on the next token, so the last row, which has none, is given the first.
+        for token, truth, row in zip(np.roll(piece, -1), truths, logits, strict=True):
+            tally.add(token, Prediction.of(row), Prediction.of(truth))
+    scores = tally.scores()
+    return scores.kl.value, scores.same_top.value
 
 
 def main() -> None:
@@ -73,7 +75,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for path in args.files:
         (kl, same), (peer_kl, peer_same) = (
-            distance(expected, run(path, pieces, args.threads)) for run in (ours, theirs)
+            distance(pieces, expected, run(path, pieces, args.threads)) for run in (ours, theirs)
         )
         print(
             f"| {path.stem} | {kl:.3g} | {peer_kl:.3g} | {kl / peer_kl:.2f} | {same:.1%} | {peer_same:.1%} |",

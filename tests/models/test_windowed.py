@@ -125,7 +125,7 @@ def test_the_recipes_show_a_wrong_setting(tiny, name, overrides):
         ("gemma4-small", {"per_layer_config": {"2": {"head_dim": 64}}}, "per_layer_config"),
         ("gemma4-small", {"num_kv_shared_layers": 3, "use_double_wide_mlp": False}, "no earlier layer"),
         ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit"),
-        ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
     ],
 )
 def test_settings_are_refused_by_name(tiny, tmp_path, name, settings, cause):

@@ -18,7 +18,9 @@ COMMANDS = MappingProxyType(
         "embed": "turn texts into vectors, or score them for a query",
         "tokenize": "print a text's token ids",
         "inspect": "describe a model",
-        "convert": "write a model as a GGUF file",
+        "convert": "write a model as a GGUF file, quantized or not",
+        "imatrix": "gather an importance matrix, for quantizing",
+        "perplexity": "score a model on a text, or against a base model",
         "bench": "measure prompt and generation speed",
     }
 )
@@ -55,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> None:
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help", "help"):
-        commands = "".join(f"  {command:<10}{summary}\n" for command, summary in COMMANDS.items())
+        commands = "".join(f"  {command:<12}{summary}\n" for command, summary in COMMANDS.items())
         print(f"usage: plait COMMAND MODEL ...\n\n{commands}\n`plait COMMAND --help` lists a command's flags.")
     elif name == "--version":
         from importlib.metadata import version

@@ -8,6 +8,7 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.errors import UnsupportedError
 from plait.models.hf.source import Draft
 from plait.models.rows import reorder
 from plait.quant.tensor import Tensor
@@ -66,6 +67,9 @@ def fold(draft: Draft, kind: str, rows: int) -> None:
 
 
 def _tiled_columns(tensor: Tensor, key_heads: int, group: int) -> Tensor:
+    if tensor.width // (key_heads * group) % tensor.layout.block:
+        raise UnsupportedError(f"the heads of tensor {tensor.name} are not whole blocks of {tensor.layout}")
+
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         heads = tensor.read(start, stop).reshape(stop - start, key_heads, group, tensor.row_bytes // key_heads // group)
         return np.ascontiguousarray(heads.swapaxes(1, 2)).reshape(stop - start, tensor.row_bytes)

@@ -45,7 +45,7 @@ class Source:
     ignored: str = r".*rotary_emb\.inv_freq"
     # A key that older files use -> today's.
     aliases: Mapping[str, str] = field(default_factory=dict)
-    # The values of `quant_method` that `translate` understands.
+    # The values of `quant_method` that `translate` understands, beside those that quantized.py reads for every family.
     quantized: tuple[str, ...] = ()
     # Whether the family applies sentence-transformers' Dense modules.
     dense_modules: bool = False

@@ -15,6 +15,7 @@ from plait.formats.settings import Settings
 from plait.models import keys
 from plait.models.families import FAMILIES
 from plait.models.family import Family
+from plait.models.hf.quantized import check_quantization, plain_tensors
 from plait.models.hf.sentence_transformers import embedding_keys
 from plait.models.hf.source import Draft, Source
 from plait.models.rows import stack
@@ -103,9 +104,7 @@ def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
         for source in family.sources:
             sources[source.model_type].append((family, source))
     family, source = next(pair for pair in config.choice("model_type", sources) if pair[1].applies(config))
-    for key in ("quantization_config", "quantization"):
-        if key in config and (method := config.section(key).text("quant_method", key)) not in source.quantized:
-            raise UnsupportedError(f"weights quantized with {method!r} are not supported; use the original or a GGUF")
+    check_quantization(config, source.quantized)
     return family, source
 
 
@@ -113,7 +112,7 @@ def translate(checkpoint: Checkpoint) -> Checkpoint:
     """The result has no tokenizer keys."""
     family, source = recognise(checkpoint.metadata)
     draft = Draft(_config(source, checkpoint.metadata), {})
-    rename(source, checkpoint.tensors, draft)
+    rename(source, plain_tensors(Settings(checkpoint.metadata, _LABEL), checkpoint.tensors), draft)
     source.translate(draft)
     family.arrange(draft)
     pooling, embedding = embedding_keys(checkpoint.path, draft if source.dense_modules else None)

@@ -12,6 +12,7 @@ from plait.formats.files import read_object
 from plait.formats.mmproj import open_mmproj
 from plait.formats.settings import Settings
 from plait.models.description import Description
+from plait.models.hf.quantized import plain_tensors
 from plait.models.hf.source import Draft
 from plait.models.hf.translate import rename
 from plait.models.vision.families import VISION_FAMILIES
@@ -81,7 +82,7 @@ def _translated(folder: Checkpoint, width: int) -> Checkpoint | None:
     processor = Settings(read_object(folder.path / "processor_config.json", optional=True), "processor_config.json's ")
     images = processor.section("image_processor").values or read_object(folder.path / "preprocessor_config.json")
     draft = Draft(_merged(source.defaults, {**folder.metadata, "preprocessor": processor.values | images}), {})
-    rename(source, tensors, draft)
+    rename(source, plain_tensors(draft.config, tensors), draft)
     source.translate(draft)
     settings = {"has_vision_encoder": True, "projector_type": family.projector, "vision.projection_dim": width}
     metadata = {
