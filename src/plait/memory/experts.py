@@ -42,6 +42,14 @@ class Group(NamedTuple):
     places: list[Place]
     last: bool
 
+    def homes(self, stack: int, experts: int) -> list[int]:
+        """The slot of each of a stack's experts, or -1 for one that is not in this group."""
+        slots = [-1] * experts
+        for place in self.places:
+            if place.stack == stack:
+                slots[place.expert] = place.slot
+        return slots
+
 
 class _Shelf:
     def __init__(self, slots: int, matrices: int) -> None:
@@ -92,17 +100,16 @@ class ExpertCache:
         """
         experts = [expert for expert, rows in enumerate(demand) if rows]
         sweep = sum(demand) > SWEEP * len(demand)
-        if experts and not sweep:
-            self._use(stacks, experts)
         hits = [Place(s, e, self._kept[s][e]) for s in stacks for e in experts if e in self._kept[s]]
         misses = [(s, e) for s in stacks for e in experts if e not in self._kept[s]]
         self.hits, self.misses = self.hits + len(hits), self.misses + len(misses)
-        if not misses:
-            self._rank(hits)
-            yield Group(hits, True)
-            return
-        admitted, turns = self._seat(hits, misses, sweep)
-        fill(admitted + turns[0])
+        # Layers come round in turn, so a miss that counted this use would always evict what is wanted next.
+        admitted, turns = self._seat(hits, misses, sweep) if misses else ([], [[]])
+        if experts and not sweep:
+            self._use(stacks, experts)
+        self._rank(hits)
+        if misses:
+            fill(admitted + turns[0])
         for stack, expert, slot in admitted:
             self._kept[stack][expert], self._shelves[stack].holders[slot] = slot, (stack, expert)
         self._rank(admitted)
@@ -143,7 +150,6 @@ class ExpertCache:
             if turn == len(turns):
                 turns.append([])
             turns[turn].append(Place(stack, expert, shelf.passing[index]))
-        self._rank(hits)
         for stack, _, slot in admitted:
             self._shelves[stack].worths[slot] = -math.inf
         return admitted, turns

@@ -39,13 +39,11 @@ class CachedExperts:
     def groups(self, fetches: Sequence[Fetch]) -> Iterator[bool]:
         """Point products that share a route at one group of experts after another. Yields whether it is the last."""
         stacks = [self._numbers[fetch.stack] for fetch in fetches]
-        for places, last in self.cache.groups(list(dict.fromkeys(stacks)), fetches[0].demand.tolist(), self._fill):
-            tables = {stack: [-1] * len(fetches[0].demand) for stack in stacks}
-            for stack, expert, slot in places:
-                tables[stack][expert] = slot
+        demand = fetches[0].demand.tolist()
+        for group in self.cache.groups(list(dict.fromkeys(stacks)), demand, self._fill):
             for stack, fetch in zip(stacks, fetches, strict=True):
-                fetch.slots[:] = tables[stack]
-            yield last
+                fetch.homes[:] = group.homes(stack, len(demand))
+            yield group.last
 
     def _fill(self, misses: list[Place]) -> None:
         pieces: list[tuple[Tensor, int, NDArray[np.uint8], int]] = []

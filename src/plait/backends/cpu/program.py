@@ -2,7 +2,7 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import chain, pairwise
@@ -114,12 +114,14 @@ def stages_of(calls: Iterable[Call]) -> list[list[Call]]:
 
 
 class Leg:
-    """Stages that run with no Python between them. The first is run once for each group of the experts it fetches."""
+    """Stages that run with no Python between them. If its experts come in groups, all but the last run `products`."""
 
-    def __init__(self, stages: Sequence[list[int]], fetches: Sequence[Fetch]) -> None:
-        self.fetches = fetches
-        self._words = [np.array([len(part), *chain(*part)], np.int64) for part in (stages[:1], stages)]
-        self.first_stage, self.whole = (words.ctypes.data for words in self._words)
+    def __init__(self, stages: Sequence[list[Call]], encode: Callable[[list[Call]], list[int]]) -> None:
+        products = [call for call in stages[0] if call.fetch]
+        self.fetches = [call.fetch for call in products if call.fetch]
+        parts = ([products] if products else [], stages)
+        self._words = [np.array([len(part), *chain(*map(encode, part))], np.int64) for part in parts]
+        self.products, self.whole = (words.ctypes.data for words in self._words)
 
 
 class Scratch:
@@ -151,10 +153,8 @@ class Program:
         self._shared: dict[int, Buffer] = {}
         self._memory: dict[int, np.ndarray[Any, Any]] = {}
         self._assign_buffers()
-        words = [self._encode(stage) for stage in self.stages]
-        fetches = [[call.fetch for call in stage if call.fetch] for stage in self.stages]
-        cuts = [0, *(index for index, found in enumerate(fetches) if found), len(words)]
-        self.legs = [Leg(words[start:stop], fetches[start]) for start, stop in pairwise(cuts)]
+        cuts = [index for index, stage in enumerate(self.stages) if any(call.fetch for call in stage)]
+        self.legs = [Leg(self.stages[start:stop], self._encode) for start, stop in pairwise([0, *cuts, None])]
         self.registers = np.array(self._values, np.int64)
         self.registers_address = self.registers.ctypes.data
         self._room = dict.fromkeys((buffer.count for buffer in self._shared.values()), 0)
