@@ -4,7 +4,7 @@ import pytest
 
 from plait.backends.cpu.decode import decoded
 from plait.backends.cpu.encode import encoded
-from plait.backends.cpu.kernels.encode import TARGETS
+from plait.backends.cpu.kernels.encode import ROUNDED
 from plait.errors import UnsupportedError
 from plait.graph import ops
 from plait.quant.layouts import FLOATS, LAYOUTS, Q4_K, Q8_0, Layout
@@ -70,7 +70,7 @@ def test_lookup_pads_token_rows_to_the_width_of_embedding_rows(cpu, width):
     check_padded_lookup(cpu, width)
 
 
-@pytest.mark.parametrize("after", TARGETS, ids=str)
+@pytest.mark.parametrize("after", ROUNDED, ids=str)
 @pytest.mark.parametrize("before", FLOATS, ids=str)
 def test_encoding_gives_ggufs_bytes(cpu, monkeypatch, before, after):
     monkeypatch.setenv("PLAIT_ISA", cpu.isa.name)

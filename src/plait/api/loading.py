@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from plait.api.devices import Devices
 from plait.api.model import Model, Setup
 from plait.convert import quantizer
+from plait.convert.mixes import mix_named
 from plait.engine.images import Eyes
 from plait.errors import InputError
 from plait.formats import Checkpoint, open_checkpoint
@@ -46,7 +47,7 @@ def load(
     Args:
         mmproj: The GGUF file of a vision encoder. By default, the one beside a GGUF model or in its repository.
         image_max_tokens: The most rows that a picture becomes, for Qwen-VL and GLM-4V. By default, the model's own.
-        quant: "Q8_0" or "Q4_0" quantizes float weights as they are read. By default they run as published.
+        quant: A type such as "Q8_0" or "Q4_K_M", to quantize float weights as they are read. By default, none.
         threads: By default, one for each core that the process may use.
         device: "cpu", an NVIDIA GPU as "cuda" or "cuda:N", or a list of GPUs. What does not fit stays on the CPU.
         gpu_layers: The most layers on GPUs. By default, as many as fit.
@@ -75,12 +76,13 @@ def load(
         quiet,
     )
     image_rows = None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1)
-    recode = None if quant is None else quantizer(quant)
+    mix = None if quant is None else mix_named(quant)
     devices = Devices(device, threads, gpu_layers, cpu_moe, tensor_devices, expert_cache, setup)
     checkpoint = open_checkpoint(source, screen=recognise)
+    recode = quantizer(mix.name, checkpoint, overrides) if mix else None
     description = describe(checkpoint, recode=recode, overrides=overrides)
     backend = devices.load(description)
-    eyes = _eyes(checkpoint, description, devices, mmproj, recode, image_rows)
+    eyes = _eyes(checkpoint, description, devices, mmproj, quantizer(mix.for_encoders) if mix else None, image_rows)
     return Model(checkpoint, description, backend, eyes, setup)
 
 

@@ -1,25 +1,30 @@
 """`plait convert`: a model as one GGUF file, and its vision encoder as another."""
 
 import os
+import signal
 from argparse import Namespace
 from contextlib import ExitStack
 
 from plait.cli.parser import Parser, UsageError, refuse_words
 from plait.cli.terminal import note
+from plait.convert import convert
+from plait.convert.mixes import MIXES
+from plait.engine.progress import progress_bar
 from plait.errors import FileError
 
 
 def configure(parser: Parser) -> None:
     parser.takes("OUT.gguf")
-    parser.add_argument("--type", "--outtype", default="F16", help="F32, F16 (default), BF16 or Q8_0")
-    parser.add_argument("--force", action="store_true", help="replace OUT.gguf if it exists")
-    parser.add_argument("-q", "--quiet", action="store_true", help="print no progress on stderr")
+    add = parser.add_argument
+    add("--type", "--outtype", default="F16", help=f"{', '.join(mix.name for mix in MIXES)} (default: F16)")
+    add("--imatrix", metavar="FILE", help="an importance matrix, from `plait imatrix` or llama.cpp")
+    add("--allow-requantize", action="store_true", help="accept weights that are already quantized; the losses add up")
+    add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
+    add("--force", action="store_true", help="replace OUT.gguf if it exists")
+    add("-q", "--quiet", action="store_true", help="print no progress on stderr")
 
 
 def execute(args: Namespace) -> None:
-    from plait.convert import convert
-    from plait.engine.progress import progress_bar
-
     if not args.words:
         raise UsageError("name the GGUF file to write")
     refuse_words(args.words[1:])
@@ -27,6 +32,8 @@ def execute(args: Namespace) -> None:
     if os.path.isfile(target) and not args.force:
         raise FileError(f"{target} already exists; --force replaces it")
     with ExitStack() as stack:
+        # `kill` should remove the unfinished file, as Ctrl-C does.
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         advance, written = None, 0
 
         def progress(done: int, total: int) -> None:
@@ -35,9 +42,20 @@ def execute(args: Namespace) -> None:
             advance((done >> 20) - written)
             written = done >> 20
 
-        files, left_out = convert(args.model, target, args.type, overwrite=args.force, progress=progress)
+        files, left_out, unguided = convert(
+            args.model,
+            target,
+            args.type,
+            imatrix=args.imatrix,
+            requantize=args.allow_requantize,
+            overwrite=args.force,
+            threads=args.threads,
+            progress=progress,
+        )
     if left_out:
         note(f"Only the text model was written: {left_out}")
+    if unguided:
+        note(f"The importance matrix has nothing for {len(unguided)} of the matrices, such as {unguided[0]}.")
     if not args.quiet:
         for file in files:
             note(f"Wrote {file} ({os.path.getsize(file) / 1e6:,.1f} MB).")

@@ -16,7 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
     add("-mm", "--mmproj", metavar="FILE", help="a GGUF model's vision encoder (default: the one beside it)")
     add("--image-max-tokens", type=int, metavar="N", help="the most for a picture (default: the model's own)")
-    add("--quant", metavar="TYPE", help="quantize float weights as they load: Q8_0 or Q4_0")
+    add("--quant", metavar="TYPE", help="quantize float weights as they load, to a type such as Q8_0 or Q4_K_M")
     add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
     add("-dev", "--device", default="cpu", help="cpu (default), cuda, cuda:N, or several GPUs with commas between")
     add("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", type=_layers, help="at most this many layers on GPUs")

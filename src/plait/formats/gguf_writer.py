@@ -1,17 +1,20 @@
 """Writes a GGUF file, a few megabytes at a time."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from plait.formats.files import atomic_path
 from plait.formats.gguf_types import SCALARS
 from plait.quant.tensor import Tensor
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_WEIGHTS = 1 << 20
 
 
 def _value_type(dtype: np.dtype[Any]) -> gguf.GGUFValueType:
@@ -35,11 +38,24 @@ def _add(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
+def _chunks(tensors: Iterable[Tensor], pool: ThreadPoolExecutor, ahead: int) -> Iterator[NDArray[np.uint8]]:
+    """Every tensor's rows in order. A read may quantize, so the pool works on a few more than have been asked for."""
+    pending: deque[Future[NDArray[np.uint8]]] = deque()
+    for tensor in tensors:
+        step = max(1, _CHUNK_WEIGHTS // tensor.width)
+        for start in range(0, tensor.rows, step):
+            pending.append(pool.submit(tensor.read, start, min(start + step, tensor.rows)))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+    yield from (future.result() for future in pending)
+
+
 def write_gguf(
     path: Path,
     metadata: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
     progress: Callable[[int, int], None] | None = None,
+    threads: int = 1,
 ) -> None:
     """Replace `path` with a whole file, or leave it as it was. `progress` gets the bytes done and in all."""
     writer = gguf.GGUFWriter(None, metadata["general.architecture"])
@@ -60,12 +76,13 @@ def write_gguf(
         finally:
             writer.close()
         # The package wants each tensor whole in memory, so the data is appended here.
-        with partial.open("ab") as file:
+        with partial.open("ab") as file, ThreadPoolExecutor(threads) as pool:
+            chunks = _chunks(tensors.values(), pool, 2 * threads)
             writer.write_padding(file, file.tell())
             for tensor in tensors.values():
-                step = max(1, _CHUNK_BYTES // tensor.row_bytes)
-                for start in range(0, tensor.rows, step):
-                    done += file.write(tensor.read(start, min(start + step, tensor.rows)).data)
+                end = done + tensor.nbytes
+                while done < end:
+                    done += file.write(next(chunks).data)
                     if progress:
                         progress(done, total)
                 writer.write_padding(file, tensor.nbytes)

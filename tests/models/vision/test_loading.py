@@ -120,7 +120,7 @@ def test_the_image_processors_settings_may_be_inside_the_processors(tiny, tmp_pa
     folder = shutil.copytree(tiny("idefics3").folder, tmp_path / "m")
     images = json.loads((folder / "preprocessor_config.json").read_bytes())
     (folder / "preprocessor_config.json").unlink()
-    files, left_out = convert(folder, tmp_path / "m.gguf")
+    files, left_out, _ = convert(folder, tmp_path / "m.gguf")
     assert files == [tmp_path / "m.gguf"]
     assert "preprocessor_config.json" in left_out
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": images}))
@@ -133,7 +133,7 @@ def test_convert_writes_neither_file_over_an_existing_mmproj(tiny, tmp_path):
         convert(tiny("idefics3").folder, tmp_path / "m.gguf")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     seen = []
-    files, _ = convert(tiny("idefics3").gguf, tmp_path / "m.gguf", overwrite=True, progress=lambda *at: seen.append(at))
+    files, *_ = convert(tiny("idefics3").gguf, tmp_path / "m.gguf", overwrite=True, progress=lambda *at: seen.append(at))
     assert found(files[0]).path == files[1]
     assert seen == sorted(seen)
     assert seen[-1][0] == seen[-1][1] == seen[0][1]
