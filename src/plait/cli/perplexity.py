@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from plait.cli import loading, measuring
+from plait.cli import adapters, loading, measuring
 from plait.cli.parser import Parser, UsageError
 from plait.cli.terminal import write
 
@@ -27,6 +27,7 @@ def configure(parser: Parser) -> None:
     add("--kl-divergence", action="store_true", help="compare with the predictions in that file; do not write it")
     add("--json", action="store_true", help="print the figures as JSON")
     measuring.add_flags(parser)
+    adapters.add_flags(parser)
 
 
 def _base_args(args: Namespace) -> Namespace:
@@ -53,6 +54,7 @@ def execute(args: Namespace) -> None:
         scores = perplexity(
             model,
             text,
+            adapters=adapters.load(model, args),
             base=None if args.base is None else stack.enter_context(loading.load(_base_args(args))),
             base_logits=saved.path if saved else None,
             save_logits=target,

@@ -93,3 +93,18 @@ class Blend(Node):
     @cached_property
     def width(self) -> int:
         return self.x.width // self.route.slots
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Chosen(Node):
+    """For each slot, its expert's entry in `values`."""
+
+    route: Route
+    values: Tensor
+
+    def check(self) -> None:
+        require_shape(self.values, self.route.experts)
+
+    @cached_property
+    def width(self) -> int:
+        return self.route.slots

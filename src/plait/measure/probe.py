@@ -14,6 +14,7 @@ from plait.graph.experts import ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.ops import Attend, Linear, Node
 from plait.graph.step import Step
+from plait.models.scaled import stored_name
 from plait.quant.tensor import Tensor
 
 
@@ -71,8 +72,7 @@ class Probe:
         inputs: dict[_Input, set[str]] = {}
         for node in graph.nodes:
             if isinstance(node, Linear | ExpertLinear):
-                # The parts of a fused matrix are named like slices of it, and share one input.
-                name = node.weight.name.partition("[")[0]
+                name = stored_name(node.weight)
                 if name in self._tensors and (found := _input_of(node, self._tensors[name])):
                     inputs.setdefault(found, set()).add(name)
         return inputs

@@ -16,6 +16,7 @@ from plait.models.families import FAMILIES
 from plait.models.family import LongRope, Parts
 from plait.models.fingerprint import fingerprint
 from plait.models.hf.translate import translate
+from plait.models.scaled import Scaling
 from plait.models.trunk import Hidden, Trunk
 from plait.models.weights import Recode, Weights
 
@@ -68,6 +69,7 @@ class Description:
         elif self.pooling == "none" and not parts.causal:
             self.pooling = "mean"
         self._trunk = Trunk(parts, network, embedder=self.pooling != "none")
+        self._scaling = Scaling(self._weights)
         self._graphs: dict[tuple[Hidden, frozenset[int], bool], Graph] = {}
         self._stretch: LongRope | None = None
         self.max_position = network.positions.rows if network.positions else None
@@ -125,9 +127,10 @@ class Description:
         key = (hidden, frozenset(taps), logits)
         if adapters:
             rewrite = Rewrite([self._sites.fit(changes) for changes in adapters])
-            return self._with_stretch(self._trunk.trace(*key, rewrite.after_layer)).rewritten(rewrite)
+            graph = self._with_stretch(self._trunk.trace(*key, rewrite.after_layer)).rewritten(rewrite)
+            return self._scaling.apply(graph)
         if key not in self._graphs:
-            self._graphs[key] = self._with_stretch(self._trunk.trace(*key))
+            self._graphs[key] = self._scaling.apply(self._with_stretch(self._trunk.trace(*key)))
         return self._graphs[key]
 
     def _with_stretch(self, graph: Graph) -> Graph:

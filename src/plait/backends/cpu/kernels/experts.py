@@ -216,3 +216,8 @@ def blend(k: Kernel, x: Row, choice: Row, out: Row, *, width: int, slots: int) -
         for slot in k.range(slots):
             total.set(k.fma(x.load(slot * width + column, lanes), choice[slot], total))
         out[column] = total
+
+
+def chosen(k: Kernel, choice: Row, values: Floats, out: Row, *, slots: int) -> None:
+    for slot in k.range(slots):
+        out[slot] = values[_expert(choice, slot, slots, True)]

@@ -7,7 +7,7 @@ from plait.backends.cpu.kernels.panels import format_of
 from plait.backends.cpu.lower import products
 from plait.backends.cpu.lower.calls import Calls, Rules, count_of
 from plait.backends.cpu.program import Buffer, Call, Counter, Fetch, Register
-from plait.graph.experts import Blend, ExpertLinear, Route
+from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 
 
 def _route(calls: Calls, node: Route) -> None:
@@ -70,4 +70,8 @@ def _blend(calls: Calls, node: Blend) -> None:
     calls.row(node, experts.blend, node.x, node.route, width=node.width, slots=node.route.slots)
 
 
-RULES: Rules = ((Route, _route), (ExpertLinear, _expert_linear), (Blend, _blend))
+def _chosen(calls: Calls, node: Chosen) -> None:
+    calls.row(node, experts.chosen, node.route, calls.weights.vector(node.values), slots=node.width)
+
+
+RULES: Rules = ((Route, _route), (ExpertLinear, _expert_linear), (Blend, _blend), (Chosen, _chosen))

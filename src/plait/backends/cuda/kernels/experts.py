@@ -175,3 +175,13 @@ def blend(
     slot, mask = tl.arange(0, covering(WEIGHTS.width))[:, None], columns < OUT.width
     results = read(x, X, row, slot * OUT.width + columns, mask & (slot < WEIGHTS.width))
     write(out, OUT, row, columns, mask, tl.sum(results * read(weights, WEIGHTS, row, slot, slot < WEIGHTS.width), 0))
+
+
+@triton.jit
+def chosen(
+    choices: tl.tensor, CHOICES: tl.constexpr, values: tl.tensor, out: tl.tensor, OUT: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    take_turn()
+    row, slots = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = slots < OUT.width
+    write(out, OUT, row, slots, mask, tl.load(values + read(choices, CHOICES, row, slots, mask).to(tl.int32), mask))

@@ -14,7 +14,7 @@ from plait.errors import UnsupportedError
 from plait.graph import ops
 from plait.graph.adapters import Expand, Pick, Scales, Shrink
 from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
-from plait.graph.experts import Blend, ExpertLinear, Route
+from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
 
@@ -44,6 +44,7 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Clamp: Rule(rows.clamp, "x low high"),
         Route: Rule(experts.route, "logits slots score normalize scale bias scales groups groups_kept group_best"),
         ExpertLinear: Rule(experts.linear, "x weight route bias"),
+        Chosen: Rule(experts.chosen, "route values"),
         Blend: Rule(experts.blend, "x route"),
         Convolve: Rule(recurrent.convolve, "layer x weight"),
         DeltaRule: _SCAN,

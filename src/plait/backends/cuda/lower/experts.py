@@ -6,7 +6,7 @@ from plait.backends.cuda.kernels.common import covering
 from plait.backends.cuda.launches import ABSENT, Launches, operand
 from plait.backends.cuda.packing import format_of
 from plait.backends.cuda.program import View
-from plait.graph.experts import Blend, ExpertLinear, Route
+from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 
 # The rows among which a program looks for its expert's.
 _MOST_SEARCHED = 512
@@ -47,3 +47,8 @@ def blend(to: Launches, node: Blend) -> View:
     weights, out = to.view(node.route).columns(0, node.route.slots), to.result(node)
     to.across(experts.blend, out, *to.view(node.x), *weights, most=256)
     return out
+
+
+def chosen(to: Launches, node: Chosen) -> View:
+    choices = to.view(node.route).columns(node.width, node.width)
+    return to.across(experts.chosen, to.result(node), *choices, to.vector(node.values))
