@@ -1,0 +1,65 @@
+"""Models split between the CPU and GPUs."""
+
+import numpy as np
+import pytest
+
+import plait
+from plait.backends.cuda.device import Device
+from plait.media.picture import Picture
+from tests.backends.cuda.conftest import REAL
+from tests.models.running import TOLERANCE, batch, running, tokens
+from tests.models.vision.seeing import picture
+from tests.tiny import nmse
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("mistral", {"device": "cuda:0,cuda:1", "gpu_layers": 2}),
+        ("gemma4-small", {"gpu_layers": 1}),
+        ("qwen3next", {"gpu_layers": 2, "cpu_moe": True}),
+        ("gpt-oss", {"gpu_layers": 1, "tensor_devices": {"down_exps|^output": "cpu"}}),
+        ("bert", {"gpu_layers": 1}),
+    ],
+)
+def test_a_split_model_matches_the_cpu(tiny, tmp_path, name, options):
+    description, count = tiny(name).description, 70 if REAL else 2
+    steps = [count, 1, 1, 1] if REAL and description.causal else [count]
+    with plait.load(tiny(name).folder, context_size=128, **{"device": "cuda"} | options) as model:
+        assert [backend.remote for backend in model.backend.backends][:2] == [False, True]
+        split = model.context(sequences=2)
+        with running(description) as cpu:
+            for seed, rows in enumerate(steps):
+                spans = batch({"tokens": tokens(rows, seed), "outputs": "last"})
+                found, expected = (one.decode(spans, hidden="outputs", taps=[2]) for one in (split, cpu))
+                assert nmse(found.hidden, expected.hidden) <= TOLERANCE
+                assert nmse(found.taps[2], expected.taps[2]) <= TOLERANCE
+                assert expected.logits is None or nmse(found.logits, expected.logits) <= TOLERANCE
+            if description.causal:
+                split.save(tmp_path / "saved")
+                cpu.load(tmp_path / "saved", seq=1)
+                own, moved = cpu.decode(batch({"tokens": [5]}, {"tokens": [5], "seq": 1})).logits
+                assert nmse(moved, own) <= TOLERANCE
+
+
+def test_a_small_gpu_takes_what_fits_and_the_plan_is_printed(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(Device, "free_bytes", lambda self: 1 << 20)
+    options = {"max_tokens": 20 if REAL else 2, "temperature": 0, "ignore_eos": True}
+    with plait.load(tiny("mistral").folder, device="cuda", context_size=64) as model:
+        printed = capsys.readouterr().err
+        assert "cpu: layers 0 to 1, " in printed and "cuda:0: layer 2, " in printed
+        assert model.context_size == 64
+        found = model.generate([5], **options).tokens
+    with plait.load(tiny("mistral").folder) as model:
+        assert model.generate([5], **options).tokens == found
+
+
+def test_an_encoder_with_no_room_on_the_gpu_runs_on_the_cpu(tiny, monkeypatch):
+    def rows(model):
+        return np.concatenate(model._eyes.look(Picture.of(picture(60, 40))).encode(lambda: None))
+
+    with plait.load(tiny("qwen3vl").folder, device="cuda") as model, plait.load(tiny("qwen3vl").folder) as cpu:
+        monkeypatch.setattr(Device, "free_bytes", lambda self: 0)
+        assert model.backend.remote and np.array_equal(rows(model), rows(cpu))
