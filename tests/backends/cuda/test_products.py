@@ -1,5 +1,7 @@
 """Packed products and lookups, against the gguf package."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -20,7 +22,7 @@ HALF_LIMIT = 2**-20
 
 def width_for(layout):
     """Several chunks, and as ragged as the type allows."""
-    return {1: 301, 32: 544, 256: 512}[layout.block]
+    return {1: 301, 32: 544, 64: 576, 256: 512}[layout.block]
 
 
 @layouts
@@ -54,6 +56,22 @@ def test_lookup_is_exact_and_leaves_embedding_rows_unscaled(gpu, layout):
 @pytest.mark.parametrize("width", [45, 64])
 def test_lookup_pads_token_rows_to_the_width_of_embedding_rows(gpu, width):
     check_padded_lookup(gpu, width)
+
+
+@pytest.mark.parametrize("rows", [1, 20, 130] if REAL else [2, 70])
+@pytest.mark.parametrize("layout", LAYOUTS if REAL else [Q4_K, F16], ids=str)
+def test_a_gate_and_its_partner_are_joined_in_their_product(gpu, monkeypatch, layout, rows):
+    from plait.backends.cuda import tiling
+
+    choose = tiling.product_tile
+    monkeypatch.setattr(tiling, "product_tile", lambda *arguments: replace(choose(*arguments), parts=1))
+    monkeypatch.delattr("plait.backends.cuda.kernels.matmul.multiply")
+    rng, source = np.random.default_rng(3), rows_in(512)
+    (gate, gates), (partner, partners) = (random_weights(layout, 77, 512, rng) for _ in range(2))
+    x = rng.standard_normal((rows, 512), np.float32)
+    found = runner(gpu, ops.Linear(source, partner) * ops.Activate("relu", ops.Linear(source, gate)))(x)
+    expected = np.maximum(x.astype(np.float64) @ gates.T, 0) * (x.astype(np.float64) @ partners.T)
+    assert nmse(found, expected) <= 2 * LIMITS.get(layout, HALF_LIMIT)
 
 
 @pytest.mark.parametrize("rows", [2, 70])
