@@ -8,6 +8,7 @@ python benchmarks/adapters.py FILE.gguf
 
 import argparse
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ def random_lora(model: plait.Model, seed: int, rank: int, dtype: str) -> Adapter
     return Adapter(f"random {seed}", Changes(pairs))
 
 
-def seconds(context: plait.Context, tokens: np.ndarray, mixes: list[Mix | None]) -> float:
+def seconds(context: plait.Context, tokens: np.ndarray, mixes: Sequence[Mix | None]) -> float:
     batch = plait.Batch()
     for seq, (ids, mix) in enumerate(zip(tokens, mixes, strict=True)):
         batch.add(tokens=ids, seq=seq, adapters=mix)

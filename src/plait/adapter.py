@@ -9,7 +9,6 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Real
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,9 +105,10 @@ class Mix:
 
 
 def _scale(adapter: Adapter, scale: object) -> float:
-    if isinstance(scale, bool) or not isinstance(scale, Real) or not abs(scale) <= _LARGEST_SCALE:
+    number = scale.item() if isinstance(scale, np.generic) else scale
+    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) <= _LARGEST_SCALE:
         raise BatchError(f"the scale of the adapter {adapter.name!r} must be a finite number, not {scale!r}")
-    return float(scale)
+    return float(number)
 
 
 def _single(scale: float) -> float:

@@ -245,11 +245,12 @@ class SavedFile:
         return ranges, snapshots
 
     def _check_switches(self, listed: Any) -> Switches:
+        switches = None
         with suppress(TypeError, ValueError):
             switches = tuple((row, bytes.fromhex(key)) for row, key in listed)
-            if _ascend([row for row, _ in switches], 0, self.rows - 1):
-                return switches
-        self._damaged("its adapters are impossible")
+        if switches is None or not _ascend([row for row, _ in switches], 0, self.rows - 1):
+            self._damaged("its adapters are impossible")
+        return switches
 
     def _read_marks(self, count: int) -> Marks:
         marks = self._read(count * _MARK_BYTES).view("<i4").reshape(count, 4).astype(np.int32)

@@ -37,7 +37,7 @@ ADDRESS, KIND, EXPERT_BYTES, COLUMN, START, RANK, GAIN = range(len(Entry._fields
 
 
 class Slots(NamedTuple):
-    count: int
+    number: int
     routed: bool
 
 
@@ -47,7 +47,7 @@ def scales(k: Kernel, given: Floats, out: Row, *, width: int) -> None:
 
 def _factor(entry: Pointer, route: Pointer, row: Value, slot: Value, slots: Slots) -> Value:
     """The address of the factor that a slot of a row takes."""
-    expert = route[row * rows.padded(2 * slots.count) + slots.count + slot].to(i64) if slots.routed else slot
+    expert = route[row * rows.padded(2 * slots.number) + slots.number + slot].to(i64) if slots.routed else slot
     return entry[ADDRESS] + expert * entry[EXPERT_BYTES]
 
 
@@ -101,7 +101,7 @@ def shrink(
         for row in _band(k, k.item // entries, count):
             scale = scales[row * scales_stride + entry[COLUMN]]
             with k.when(scale.differs(0)):
-                for slot in k.range(slots.count):
+                for slot in k.range(slots.number):
                     source, totals = x + row * x_stride + slot * x_slot + first, [k.zeros(lanes) for _ in range(RANKS)]
                     for load in _each_type(k, entry, _factor(entry, route, row, slot, slots)):
                         for column, held in k.chunks(columns, lanes):
@@ -125,7 +125,7 @@ def _sums(vectors: list[Value]) -> Value:
 def pick(
     k: Kernel, table: Words, entries: Int, scales: Row, indices: Ints, stride: Int, out: Row, *, by: str | None
 ) -> None:
-    """An entry's `a` is float32, [indices, rank padded to RANKS]."""
+    """An entry's `a` is float32, [indices, padded rank]."""
     index = indices[k.item * stride].to(i64) if by else k.constant(0)
     for number in k.range(entries):
         entry = table + number * len(Entry._fields)
@@ -170,7 +170,7 @@ def expand(
         entry = table + number * len(Entry._fields)
         for row in _band(k, k.item // blocks, count):
             with k.when(scales[row * scales_stride + entry[COLUMN]].differs(0)):
-                for slot in k.range(slots.count):
+                for slot in k.range(slots.number):
                     low = shrunk + row * shrunk_stride + slot * shrunk_slot + entry[START]
                     where = (entry, _factor(entry, route, row, slot, slots), low, y + row * y_stride + slot * width)
                     for column in k.range(first, (first + BLOCK).min(whole), tile):

@@ -12,7 +12,7 @@ from plait.backends.cpu.kernels.adapters import RANKS, Entry
 from plait.backends.cpu.lower.calls import Calls, Rules, count_of
 from plait.backends.cpu.lower.products import bands_of, indices_of
 from plait.backends.cpu.program import Argument, Buffer, Call, Register
-from plait.graph.adapters import Expand, Factor, Pick, Scales, Shrink
+from plait.graph.adapters import RANK_STEP, Expand, Factor, Pick, Scales, Shrink
 
 # A factor as a kernel reads it, with the experts as a first axis, and its type's place in `adapters.STORED`.
 Packed = tuple[NDArray[np.generic], int]
@@ -84,7 +84,8 @@ def _shrink(calls: Calls, node: Shrink) -> None:
 
 def _pick(calls: Calls, node: Pick) -> None:
     def pack(pair: LowRank) -> Packed:
-        return _tiled(pair.a.T, 1, RANKS).reshape(1, 1, pair.a.shape[1], -1), adapters.STORED.index("float32")
+        # The padding is written too, as a layer's directions may be picked here and expanded on another backend.
+        return _tiled(pair.a.T, 1, RANK_STEP).reshape(1, 1, pair.a.shape[1], -1), adapters.STORED.index("float32")
 
     calls.row(node, adapters.pick, *_table(calls, node, pack), node.scales, *indices_of(node.by), by=node.by)
 

@@ -36,7 +36,7 @@ def _table(to: Launches, node: Factor) -> torch.Tensor:
                 known[type(node)] = torch.tensor(_padded(pair, node), device=place)
             factor = known[type(node)]
             stride = factor[0].numel() * (len(factor) > 1)
-            entries += [(part.data_ptr(), stride, column) for part in factor[0].split(RANK_STEP)]
+            entries += [(first.data_ptr(), stride, column) for first in factor[0, ::RANK_STEP]]
         weights.entries[node] = torch.tensor(entries, dtype=torch.int64, device=place)
     return weights.entries[node]
 
