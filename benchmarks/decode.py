@@ -18,6 +18,11 @@ import plait
 
 # Long enough for the other engine's threads to stop spinning.
 PAUSE_SECONDS = 0.1
+HEADER = (
+    "| File | Prompts | Prompt: plait | llama.cpp | Ratio | Generation: plait | llama.cpp | Ratio |\n"
+    + "|---" * 8
+    + "|"
+)
 
 
 class Ours:
@@ -83,8 +88,7 @@ def main() -> None:
     parser.add_argument("-r", "--repeats", type=int, default=3)
     args = parser.parse_args()
 
-    print("| File | Prompts | Prompt: plait | llama.cpp | Ratio | Generation: plait | llama.cpp | Ratio |")
-    print("|---|---|---|---|---|---|---|---|")
+    print(HEADER)
     for path in args.files:
         with plait.load(path, threads=args.threads, quiet=True) as model:
             for sequences in args.sequences:

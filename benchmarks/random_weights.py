@@ -19,8 +19,13 @@ DEVIATION = 0.015
 def _set_scale(blocks: np.ndarray, layout: Blocks, scale: float) -> None:
     if layout.exponent:
         blocks[:, layout.d] = 128 + round(math.log2(scale))
-        return
-    blocks[:, layout.d : layout.d + 2] = np.float16([scale]).view(np.uint8)
+    elif layout.d is None:
+        blocks[:, : len(layout.scales)] = max(56 + round(8 * math.log2(scale)), 1)
+    elif isinstance(layout.d, int):
+        blocks[:, layout.d : layout.d + 2] = np.float16([scale]).view(np.uint8)
+    else:
+        for index, (byte, _, _) in enumerate(layout.d):
+            blocks[:, byte] = blocks[:, byte] & 0xF | (int(np.float16(scale).view(np.uint16)) >> 4 * index & 0xF) << 4
     if layout.m is not None:
         middle = (2**layout.code_bits - 1) / 2
         blocks[:, layout.m : layout.m + 2] = np.float16([-layout.min_sign * middle * scale]).view(np.uint8)

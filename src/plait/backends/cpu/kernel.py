@@ -17,7 +17,7 @@ from typing import Annotated, Any
 from llvmlite import ir
 
 from plait.backends.cpu.isa import Isa
-from plait.backends.cpu.simd import Index, Operand, Pointer, Type, Value, Variable, call, f32, f64, i32, i64, u8
+from plait.backends.cpu.simd import Index, Operand, Pointer, Type, Value, Variable, f32, f64, i32, i64, u8
 
 # The lanes that row kernels work in. It is the same on every machine, since it fixes the order of their sums.
 LANES = 32
@@ -75,24 +75,15 @@ class Kernel:
             self._tables[key] = Pointer(self.builder, stored, type)
         return self._tables[key]
 
-    def gather(self, table: Pointer, indices: Value) -> Value:
-        """Each lane's entry in a table of 32-bit numbers."""
-        if "avx2" not in self.isa.features or indices.lanes < 8:
-            return Value.join([table[index] for index in indices.split(1)])
-        # LLVM's own gather becomes single loads unless it knows the processor.
-        vector, every, parts = i32.llvm(8), self.constant(-1, i32, 8), []
-        for part in indices.split(8):
-            operands = (vector(None), table.ir, part.ir, every.ir, u8.llvm()(4))
-            parts.append(
-                Value(self.builder, call(self.builder, "llvm.x86.avx2.gather.d.d.256", vector, *operands), i32, 8)
-            )
-        return Value.join(parts).view(table.type)
+    def room(self, type: Type, count: int) -> Pointer:
+        """Space on the stack, at most a few kilobytes."""
+        slot = self._slots.alloca(type.llvm(count))
+        slot.type, slot.align = ir.PointerType(), min(64, 1 << (count * type.bits // 8).bit_length())
+        return Pointer(self.builder, slot, type)
 
     def variable(self, initial: Index) -> Variable:
         value = initial if isinstance(initial, Value) else self.constant(initial)
-        slot = self._slots.alloca(value.type.llvm(value.lanes))
-        slot.type = ir.PointerType()
-        variable = Variable(Pointer(self.builder, slot, value.type), value.lanes)
+        variable = Variable(self.room(value.type, value.lanes), value.lanes)
         variable.set(value)
         return variable
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from plait.backends.cpu.kernel import Kernel
 from plait.backends.cpu.kernels import numerics
-from plait.backends.cpu.simd import Index, Pointer, Type, Value, f32, i32, u8, u16, u32
+from plait.backends.cpu.simd import Index, Pointer, Type, Value, f32, i8, i32, i64, u8, u16, u32
 from plait.quant.layouts import Bits, Blocks, Field, Grid, Plane
 
 EACH_BYTE = 0x01010101
@@ -62,6 +62,8 @@ class Reader:
 
     def __init__(self, k: Kernel, layout: Blocks, block: Pointer, row: Index, lanes: int) -> None:
         self.k, self.layout, self.block, self.row, self.lanes = k, layout, block, row, lanes
+        if layout.grid:
+            self._entries = self._look_up(layout.grid)
 
     def stored(self, columns: range) -> Iterator[Value]:
         """Codes, or indices into the codebook, four columns to a word."""
@@ -110,16 +112,27 @@ class Reader:
 
     def _trits(self, byte: int, power: int) -> Value:
         pairs = self._unit(byte).view(u16)
-        # Each product leaves the rest of its fraction in a high byte, where 16-bit arithmetic wraps it.
-        even, odd = ((pairs * (power << 8)) >> 8) * 3, (((pairs & 0xFF00) * power) >> 8) * 3
-        return ((even >> 8) | (odd & 0xFF00)).view(u32)
+        # What is left of each fraction, less a half. Vector units multiply pairs of bytes, and compare signed ones.
+        rest = ((pairs * power) & 0xFF | (pairs & 0xFF00) * power).view(i8) ^ 0x80
+        return ((rest > -43).to(u8) + (rest > 42).to(u8)).view(u32)
+
+    def _look_up(self, grid: Grid) -> Pointer:
+        """The block's rows of the table, [entries, lanes]. A loop of single loads is faster than vector gathers."""
+        k, count = self.k, len(grid.entries) * self.lanes
+        table, words = k.table(_table(grid), u32), k.room(u32, count)
+        for index, field in enumerate(grid.entries):
+            words[index * self.lanes] = self._number(field)
+        for start in k.range(0, count, 32):
+            for place in (words + start + offset for offset in range(0, 32, 8)):
+                pairs = [place.view(i64)[index] for index in range(4)]
+                place[0] = Value.join([table[index] for pair in pairs for index in (pair.to(u32), pair >> 32)])
+        return words
 
     def _nibbles(self, grid: Grid, column: int) -> Value:
         """Eight columns' codebook indices, placed as in `_table`."""
-        k, count = self.k, len(grid.entries) * 8 // self.layout.block
-        table = k.table(_table(grid), u32)
-        fields = grid.entries[column // 8 * count :][:count]
-        parts = [k.gather(table, self._number(field)) << 4 * half for half, field in enumerate(fields)]
+        count = len(grid.entries) * 8 // self.layout.block
+        first = column // 8 * count
+        parts = [self._entries.load((first + half) * self.lanes, self.lanes) << 4 * half for half in range(count)]
         bits = grid.signs[column // 8]
         if bits.width == 1:
             return reduce(operator.or_, parts, self._number([bits]) * (0x88 * EACH_BYTE))

@@ -40,8 +40,8 @@ def decode(k: Kernel, source: Bytes, target: Floats, count: Int, scratch: Bytes,
 
 
 def _write_block(k: Kernel, form: Format, block: Pointer, row: Index, target: Pointer, scale: Operand) -> None:
-    for group in range(form.block // form.group):
-        for weights in form.weights(form.unpack(k, block, group, row, 1)):
+    for lines in form.unpack(k, block, row, 1):
+        for weights in form.weights(lines):
             target[0] = weights * scale
             target += weights.lanes
 
@@ -167,8 +167,8 @@ def _ask_for(place: Pointer, size: int) -> None:
 
 def _groups(k: Kernel, form: Format, block: Pointer) -> Iterator[tuple[int, Iterator[Value]]]:
     """Each group of a panel's block, as its first column and its lines."""
-    for group, column in enumerate(range(0, form.block, form.group)):
-        yield column, form.operands(form.unpack(k, block, group, 0, k.isa.panel))
+    for group, lines in enumerate(form.unpack(k, block, 0, k.isa.panel)):
+        yield group * form.group, form.operands(lines)
 
 
 def _one_row(k: Kernel, form: Format, source: Pointer, blocks: Value, x: Pointer) -> Value:

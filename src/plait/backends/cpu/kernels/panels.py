@@ -41,8 +41,8 @@ class Format(ABC):
         """Copy one row's block into a panel's block."""
 
     @abstractmethod
-    def unpack(self, k: Kernel, block: Pointer, group: int, row: Index, lanes: int) -> Iterator[Value]:
-        """A group's lines, for `lanes` rows from `row` on."""
+    def unpack(self, k: Kernel, block: Pointer, row: Index, lanes: int) -> Iterator[Iterator[Value]]:
+        """Each group's lines, for `lanes` rows from `row` on."""
 
     def operands(self, lines: Iterator[Value]) -> Iterator[Value]:
         """The lines as `multiply` takes them."""
@@ -78,9 +78,9 @@ class FloatFormat(Format):
         for column in range(self.block):
             target.view(unit)[row + column * self.panel] = source.view(unit)[column]
 
-    def unpack(self, k: Kernel, block: Pointer, group: int, row: Index, lanes: int) -> Iterator[Value]:
-        for column in range(self.group):
-            yield load_floats(k, block + (row + column * self.panel) * self.layout.block_bytes, lanes, self.layout)
+    def unpack(self, k: Kernel, block: Pointer, row: Index, lanes: int) -> Iterator[Iterator[Value]]:
+        starts = (block + (row + column * self.panel) * self.layout.block_bytes for column in range(self.group))
+        yield (load_floats(k, start, lanes, self.layout) for start in starts)
 
     def weights(self, lines: Iterator[Value]) -> Iterator[Value]:
         return lines
@@ -121,8 +121,12 @@ class BlockFormat(Format):
     def pack(self, k: Kernel, source: Pointer, target: Pointer, row: Index) -> None:
         pack_block(self.layout, self.panel, source, target, row)
 
-    def unpack(self, k: Kernel, block: Pointer, group: int, row: Index, lanes: int) -> Iterator[Value]:
-        layout, reader = self.layout, Reader(k, self.layout, block, row, lanes)
+    def unpack(self, k: Kernel, block: Pointer, row: Index, lanes: int) -> Iterator[Iterator[Value]]:
+        reader = Reader(k, self.layout, block, row, lanes)
+        return (self._lines(k, reader, group) for group in range(self.block // self.group))
+
+    def _lines(self, k: Kernel, reader: Reader, group: int) -> Iterator[Value]:
+        layout = self.layout
         codebook = tuple((code - layout.zero + self.zero) % 256 for code in layout.codebook)
         for codes in reader.stored(range(group * self.group, (group + 1) * self.group)):
             if codebook:
