@@ -23,12 +23,13 @@ from plait.formats import open_checkpoint
 from plait.graph import ops
 from plait.graph.adapters import Expand, Pick, Scales, Shrink, Term
 from plait.graph.columns import Clamp, Columns, Join
-from plait.graph.experts import Blend, ExpertLinear, Route
+from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import DeltaRule
 from plait.models import describe
 from plait.quant.layouts import F16, FLOATS, LAYOUTS, Q8_0
 from tests.adapters import random_pair
+from plait.quant.tensor import Tensor
 from tests.backends.ops import random_weights, rows_in
 from tests.backends.test_recurrent import convolution, scan
 
@@ -60,6 +61,7 @@ def cases(capability, folders):
     turned = ops.Rotate(Clamp(Join(x, x, 2), 0, 1), ops.Angles((1.0,), (0,)), 64, True)
     for shape in (FEW, MANY):
         yield Graph({"a": turned, "b": Blend(ExpertLinear(x, stack, route), route)}), shape, F16, {"multiply_experts"}
+    yield Graph({"out": Chosen(route, Tensor.of("scales", np.ones(16)))}), FEW, F16, set()
     gate, partner = (ops.Linear(x, random_weights(Q8_0, 4096, 512, np.random.default_rng(0))[0]) for _ in range(2))
     yield Graph({"out": ops.Largest(ops.Activate("silu", gate) * partner, 128)}), MANY, F16, set()
     # One GPU gets a matrix's terms, and the other those of experts.
