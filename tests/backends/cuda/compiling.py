@@ -28,8 +28,8 @@ from plait.graph.graph import Graph
 from plait.graph.recurrent import DeltaRule
 from plait.models import describe
 from plait.quant.layouts import F16, FLOATS, LAYOUTS, Q8_0
-from tests.adapters import random_pair
 from plait.quant.tensor import Tensor
+from tests.adapters import random_pair
 from tests.backends.ops import random_weights, rows_in
 from tests.backends.test_recurrent import convolution, scan
 
