@@ -13,11 +13,18 @@ from plait.placement.needs import Needs, weights_in
 from plait.placement.placement import Device
 from plait.placement.planner import Wishes, plan
 from plait.runtime.context import Context
+from tests.adapters import random_adapter
 from tests.models.running import batch, running, tokens
+from tests.models.vision.seeing import picture
 
 # Windows, shared keys, per-layer inputs, recurrent state, latents, experts, deepstack and an encoder.
 FAMILIES = ["gemma4-small", "qwen3next", "deepseek-v3", "gpt-oss", "qwen3vl", "bert"]
 SCATTERED = [(re.compile(r"attn_k\.|attn_output|up_exps|ffn_down\.|ssm_conv|token_embd"), 0)]
+
+
+def needs_of(description):
+    weights = weights_in(description.graph("all"))
+    return Needs(description.layers, weights, description.states, scratch=not description.causal)
 
 
 @pytest.fixture
@@ -25,10 +32,7 @@ def split():
     backends = [CpuBackend(threads=1) for _ in range(2)]
 
     def make(description, **wishes):
-        needs = Needs(
-            description.layers, weights_in(description.graph("all")), description.states, scratch=not description.causal
-        )
-        placement = plan(needs, [Device("one", 2**40), Device("other", 2**40)], Wishes(**wishes))
+        placement = plan(needs_of(description), [Device("one", 2**40), Device("other", 2**40)], Wishes(**wishes))
         assert placement.used == [0, 1]
         return Composite(dict(enumerate(backends)), placement)
 
@@ -62,6 +66,27 @@ def test_two_backends_give_the_bits_of_one(tiny, split, tmp_path, name, wishes):
         expected = results(whole, description, tmp_path / "whole")
     context = Context(description, split(description, **wishes), **options)
     assert results(context, description, tmp_path / "split") == expected
+
+
+@pytest.mark.parametrize("name", ["gemma4-small", "gpt-oss"])
+def test_adapters_give_the_same_bits_across_a_split(tiny, split, name):
+    description = tiny(name).description
+    adapters = {random_adapter(description, 0): 1.5}
+    spans = batch({"tokens": tokens(5), "adapters": adapters, "outputs": "last"}, {"tokens": tokens(3), "seq": 1})
+    with running(description) as whole:
+        expected = whole.decode(spans).logits
+    for wishes in ({"gpu_layers": 1}, {"overrides": SCATTERED}):
+        assert np.array_equal(Context(description, split(description, **wishes)).decode(spans).logits, expected)
+
+
+def test_a_split_model_reads_pictures_as_a_whole_one_does(tiny, monkeypatch):
+    monkeypatch.setattr("plait.api.devices._gpu", lambda name: CpuBackend(threads=1))
+    monkeypatch.setattr("plait.api.devices.Devices._needs", lambda _, description, graph: needs_of(description))
+    prompt, folder = ["a", picture(60, 40), "b"], tiny("qwen3vl").folder
+    with plait.load(folder, device="cuda", gpu_layers=2) as parted, plait.load(folder) as whole:
+        assert len(parted.backend.backends) == 2
+        found, expected = (one.generate(prompt, max_tokens=3, seed=1, logprobs=2) for one in (parted, whole))
+    assert found.logprobs == expected.logprobs
 
 
 def test_each_backend_loads_only_its_own_weights_and_progress_counts_them_all(tiny, split):
@@ -127,4 +152,4 @@ def test_a_model_that_cannot_fit_is_refused_before_a_weight_is_read(tiny, monkey
     monkeypatch.setattr("plait.backends.cpu.system.free_memory", lambda: 1 << 18)
     monkeypatch.setattr(CpuBackend, "load", None)
     with pytest.raises(plait.NoRoomError, match=r"need \d.* MiB of memory, and 0.25 MiB is free"):
-        plait.load(tiny("gpt-oss").folder)
+        plait.load(tiny("gpt-oss").folder, expert_cache="200K")

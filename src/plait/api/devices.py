@@ -10,7 +10,7 @@ from plait.api.model import CACHED_SEQUENCES, Setup, notice
 from plait.backends.base import Backend
 from plait.errors import InputError, UnsupportedError
 from plait.graph.graph import Graph
-from plait.memory.experts import parse_budget
+from plait.memory.experts import automatic_budget, parse_budget
 from plait.models import Description
 from plait.quant.tensor import Tensor
 from plait.runtime.capacity import Budget, kv_layout
@@ -70,20 +70,25 @@ class Devices:
 
     def load(self, description: Description) -> Backend:
         graph = description.graph("none" if description.generates or description.labels else "outputs")
-        if self._gpus or self._overrides or self._expert_cache or graph.expert_stacks:
-            backend = self._placed(graph, self._plan(description, graph))
-        else:
-            # There is nothing to choose, and a backend itself refuses weights that do not fit.
-            backend = self._host
+        backend = self._placed(graph, self._plan(description, graph)) if self._has_choices(graph) else self._host
         backend.load(graph)
         return backend
+
+    def _has_choices(self, graph: Graph) -> bool:
+        """If not, the planner is not even imported. A backend itself refuses weights that do not fit."""
+        if self._gpus or self._overrides or self._expert_cache:
+            return True
+        experts = sum(stack.nbytes for stack in graph.expert_stacks)
+        others = sum(matrix.nbytes for matrix in graph.matrices) - experts
+        return experts > 0 and automatic_budget(experts, others, self._host.free_bytes()) is not None
 
     def _plan(self, description: Description, graph: Graph) -> "Placement":
         from plait.backends.cpu.system import free_memory
         from plait.placement.placement import Device
         from plait.placement.planner import Wishes, plan
 
-        frees = [free_memory(), *(gpu.free_bytes() for gpu in self._gpus)]
+        # A model that turns out to fit on its GPUs need not start the CPU's threads.
+        frees = [free_memory() if self._gpus else self._host.free_bytes(), *(gpu.free_bytes() for gpu in self._gpus)]
         devices = [Device(name, free) for name, free in zip(self._names, frees, strict=True)]
         wishes = Wishes(self._gpu_layers, self._cpu_moe, self._overrides, self._expert_cache)
         return plan(self._needs(description, graph), devices, wishes)

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from plait.graph.experts import ExpertLinear
 from plait.graph.graph import Graph
-from plait.graph.ops import Linear, Lookup
+from plait.graph.ops import Linear, Lookup, Norm
+from plait.graph.recurrent import Recurrence
 from plait.graph.state import State
 from plait.placement.splitter import weights_of
 from plait.quant.tensor import Tensor
@@ -40,11 +41,11 @@ def weights_in(graph: Graph, packed_bytes: Callable[[Tensor], int] | None = None
         if not (tensors := weights_of(node)):
             continue
         name, matrix = tensors[0].name, isinstance(node, Lookup | Linear | ExpertLinear)
-        if numbered := _LAYER.match(name):
-            layer = int(numbered[1])
-        elif not matrix:
-            # Such a vector is copied to wherever its input is.
+        numbered = _LAYER.match(name)
+        # A layer's norms mark where it starts. Other vectors are copied to wherever their op's input is.
+        if not matrix and not (numbered and isinstance(node, Norm | Recurrence)):
             continue
+        layer = int(numbered[1]) if numbered else layer
         size = sum(tensor.nbytes for tensor in tensors)
         padding = packed_bytes(tensors[0]) - tensors[0].nbytes if matrix and packed_bytes else 0
         weight = Weight(name, size, size + padding, layer)

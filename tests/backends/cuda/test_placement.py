@@ -28,7 +28,8 @@ def test_a_split_model_matches_the_cpu(tiny, tmp_path, name, options):
     description, count = tiny(name).description, 70 if REAL else 2
     steps = [count, 1, 1, 1] if REAL and description.causal else [count]
     with plait.load(tiny(name).folder, context_size=128, **{"device": "cuda"} | options) as model:
-        assert [backend.remote for backend in model.backend.backends][:2] == [False, True]
+        remote = [backend.remote for backend in model.backend.backends]
+        assert remote == [False, True] + [True] * ("device" in options)
         split = model.context(sequences=2)
         with running(description) as cpu:
             for seed, rows in enumerate(steps):
@@ -54,6 +55,19 @@ def test_a_small_gpu_takes_what_fits_and_the_plan_is_printed(tiny, monkeypatch, 
         found = model.generate([5], **options).tokens
     with plait.load(tiny("mistral").folder) as model:
         assert model.generate([5], **options).tokens == found
+
+
+def test_spare_memory_on_a_gpu_becomes_a_cache_of_experts(tiny, monkeypatch, capsys):
+    from plait.backends.cuda.weights import packed_bytes
+
+    description, spans = tiny("deepseek-v3").description, batch({"tokens": tokens(2)})
+    graph = description.graph()
+    free = sum(map(packed_bytes, graph.matrices)) - sum(map(packed_bytes, graph.expert_stacks)) // 3
+    monkeypatch.setattr(Device, "free_bytes", lambda self: free)
+    with plait.load(tiny("deepseek-v3").folder, device="cuda", context_size=32) as model, running(description) as cpu:
+        assert "of expert cache" in capsys.readouterr().err
+        assert nmse(model.context(sequences=1).decode(spans).logits, cpu.decode(spans).logits) <= TOLERANCE
+        assert model.backend.expert_caches[0].misses
 
 
 def test_an_encoder_with_no_room_on_the_gpu_runs_on_the_cpu(tiny, monkeypatch):
