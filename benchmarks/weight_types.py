@@ -19,7 +19,9 @@ from plait.quant.tensor import Tensor
 LAYERS, WIDTH, INNER, HEADS, VOCAB = 6, 2048, 8192, 32, 12288
 MATRICES = {
     **{f"attn_{part}": (WIDTH, WIDTH) for part in ("q", "k", "v", "output")},
-    **{"ffn_gate": (INNER, WIDTH), "ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)},
+    "ffn_gate": (INNER, WIDTH),
+    "ffn_up": (INNER, WIDTH),
+    "ffn_down": (WIDTH, INNER),
 }
 SETTINGS = {
     "block_count": LAYERS,
