@@ -1,7 +1,10 @@
 """Files differ in which matrices they store as one. This gives an adapter's pairs the names that its model has."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
+
+import numpy as np
 
 from plait.adapter import Floats, LowRank
 from plait.errors import FileError
@@ -11,6 +14,9 @@ from plait.models.rows import unpacked
 from plait.quant.tensor import Tensor
 
 TABLE, HEAD = "token_embd.weight", "output.weight"
+_FUSED = MappingProxyType(
+    {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
+)
 
 
 def values(tensor: Tensor) -> Floats:
@@ -44,33 +50,43 @@ def fitted(pairs: Mapping[str, LowRank], model: Description) -> dict[str, LowRan
     """A name or a shape that fits nothing is left alone, to be refused by `check_adapter`."""
     found: dict[str, LowRank] = {}
     for name, pair in pairs.items():
-        for target, part in [(name, pair)] if name in model.tensors else _regrouped(name, pair, model.tensors):
+        for target, part in [(name, pair)] if name in model.tensors else _regrouped(name, pair, model):
             if found.setdefault(target, part) is not part:
                 raise FileError(f"{target} is adapted twice, under different names")
     return found
 
 
-def _regrouped(name: str, pair: LowRank, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, LowRank]]:
+def _regrouped(name: str, pair: LowRank, model: Description) -> Iterator[tuple[str, LowRank]]:
     block, _, kind = name.removesuffix(".weight").rpartition(".")
     rows = pair.b.shape[-2]
 
-    def named(part: str) -> str:
-        return f"{block}.{part}.weight"
+    def stored(part: str) -> Tensor | None:
+        return model.tensors.get(f"{block}.{part}.weight")
 
-    def span(first: int, stop: int) -> LowRank:
-        return replace(pair, b=pair.b[..., first:stop, :])
+    def parted(parts: Sequence[str], pieces: Sequence[Floats]) -> Iterator[tuple[str, LowRank]]:
+        return ((f"{block}.{part}.weight", replace(pair, b=b)) for part, b in zip(parts, pieces, strict=True))
 
-    if kind == "ffn_gate_up_exps" and named("ffn_gate_exps") in tensors:
-        yield named("ffn_gate_exps"), span(0, rows // 2)
-        yield named("ffn_up_exps"), span(rows // 2, rows)
-    elif kind in ("ffn_gate_exps", "ffn_up_exps") and (both := tensors.get(named("ffn_gate_up_exps"))):
-        half = both.shape[1] // 2
-        first = 0 if kind == "ffn_gate_exps" else half
-        yield f"{named('ffn_gate_up_exps')}[{first}:{first + half}]", pair
-    elif kind == "attn_kv_b" and (keys := tensors.get(named("attn_k_b"))) and rows % keys.shape[0] == 0:
+    fused = next((whole for whole, parts in _FUSED.items() if kind in parts), "")
+    if kind in _FUSED and all(apart := [stored(part) for part in _FUSED[kind]]):
+        ends = np.cumsum([tensor.shape[-2] for tensor in apart[:-1] if tensor])
+        yield from parted(_FUSED[kind], np.split(pair.b, ends, axis=-2))
+    elif whole := stored(fused):
+        # The parts after the first are of one size.
+        place = _FUSED[fused].index(kind)
+        first = place and whole.shape[-2] - (len(_FUSED[fused]) - place) * rows
+        yield f"{block}.{fused}.weight[{first}:{first + rows}]", pair
+    elif kind == "attn_kv_b" and (keys := stored("attn_k_b")) and pair.b.ndim == 2 and rows % keys.shape[0] == 0:
         # Each head has a matrix of its own, and its keys' is transposed.
         heads = pair.b.reshape(keys.shape[0], -1, pair.rank)
-        yield named("attn_k_b"), LowRank(heads[:, : keys.width].swapaxes(1, 2), pair.a.T, pair.gain)
-        yield named("attn_v_b"), LowRank(pair.a, heads[:, keys.width :], pair.gain)
+        yield f"{block}.attn_k_b.weight", LowRank(heads[:, : keys.width].swapaxes(1, 2), pair.a.T, pair.gain)
+        yield f"{block}.attn_v_b.weight", LowRank(pair.a, heads[:, keys.width :], pair.gain)
+    elif kind == "ssm_in" and (mixed := stored("attn_qkv")) and (gate := stored("attn_gate")):
+        if pair.b.shape[:-1] != (mixed.rows + gate.rows,):
+            raise FileError(f"{name} has {rows} outputs in the adapter, and {mixed.rows + gate.rows} in the model")
+        # Each key head has its queries, keys, values and gates side by side.
+        count, width = int(model.metadata[f"{model.architecture}.ssm.group_count"]), (mixed.rows - gate.rows) // 2
+        shares = np.split(pair.b.reshape(count, -1, pair.rank), np.cumsum([width, width, gate.rows]) // count, axis=1)
+        *first_three, gates = (share.reshape(-1, pair.rank) for share in shares)
+        yield from parted(("attn_qkv", "attn_gate"), (np.concatenate(first_three), gates))
     else:
         yield name, pair

@@ -80,8 +80,9 @@ def _modules(
 def _place(module: str, model: Description) -> Place | None:
     """A GGUF file does not say which kind of checkpoint it came from, so each of its family's is tried."""
     for source in FAMILIES[model.architecture].sources:
-        for name in (f"{module}.weight", module):
-            if place := place_of(source, name):
+        # A stack of experts is a parameter itself.
+        for name in (module, f"{module}.weight"):
+            if (place := place_of(source, name)) and place.name.endswith(".weight"):
                 return place
     return None
 

@@ -4,7 +4,7 @@ from plait.models.blocks.encoder import encoder
 from plait.models.blocks.rope import rope
 from plait.models.family import Family, Network, Parts
 from plait.models.hf.rope import end_at, translate_rope
-from plait.models.hf.shared import translate_encoder
+from plait.models.hf.shared import DECODER_NAMES, translate_encoder
 from plait.models.hf.source import Draft, Source
 
 
@@ -46,6 +46,8 @@ _SOURCE = Source(
         "encoder.layers.{}.mlp.fc12": "blk.{}.ffn_gate",
         "encoder.layers.{}.mlp.fc2": "blk.{}.ffn_down",
         "encoder.layers.{}.norm2": "blk.{}.layer_output_norm",
+        # transformers renames the products as it loads them, and adapters have those names.
+        **{theirs: ours for theirs, ours in DECODER_NAMES.items() if theirs.endswith("_proj")},
     },
     translate,
     {"layer_norm_eps": 1e-12, "rope_theta": 1000, "max_position_embeddings": 2048},
