@@ -89,6 +89,18 @@ def test_a_split_model_reads_pictures_as_a_whole_one_does(tiny, monkeypatch):
     assert found.logprobs == expected.logprobs
 
 
+@pytest.mark.parametrize("name", ["gemma4-small", "gpt-oss"])
+def test_adapters_keep_their_bits_across_a_split_and_a_cache(tiny, split, name):
+    description = tiny(name).description
+    adapters = {random_adapter(description, 0, layers=range(description.layers)): 1}
+    spans = batch({"tokens": tokens(9), "adapters": adapters, "outputs": "last"}, {"tokens": tokens(3), "seq": 1})
+    backend = split(description, overrides=SCATTERED, cpu_moe=99)
+    if stacks := description.graph().expert_stacks:
+        backend.cache_experts(stacks, 1 << 19)
+    with running(description) as whole:
+        assert np.array_equal(Context(description, backend).decode(spans).logits, whole.decode(spans).logits)
+
+
 def test_each_backend_loads_only_its_own_weights_and_progress_counts_them_all(tiny, split):
     description, seen = tiny("mistral").description, []
     backend = split(description, gpu_layers=1)
