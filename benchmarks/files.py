@@ -12,6 +12,7 @@ from peer import silent_llama_cpp
 
 from plait.convert import convert
 from plait.formats.files import atomic_path
+from plait.formats.imatrix import read_imatrix
 
 DEFAULTS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ["Q8_0", "Q4_K_M"],
@@ -19,11 +20,17 @@ DEFAULTS = {
 }
 
 
-def quantize(source: Path, target: Path, kind: str, threads: int) -> None:
+def quantize(source: Path, target: Path, kind: str, threads: int, imatrix: Path | None = None) -> None:
     llama = silent_llama_cpp()
     params = llama.llama_model_quantize_default_params()
     params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
     params.nthread = threads
+    if imatrix:
+        entry, floats = llama.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
+        means = read_imatrix(imatrix)
+        entries = [entry(name.encode(), values.ctypes.data_as(floats), values.size) for name, values in means.items()]
+        # The list ends with an entry that has no name.
+        params.imatrix = (entry * (len(entries) + 1))(*entries)
     with atomic_path(target) as partial:
         if llama.llama_model_quantize(os.fsencode(source), os.fsencode(partial), ctypes.byref(params)):
             raise SystemExit(f"llama.cpp could not quantize {source} to {kind}")

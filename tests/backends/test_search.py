@@ -69,15 +69,15 @@ def test_importance_helps_at_any_size_and_spread(layout, seed, size, spread):
     importance = (10 ** (rng.uniform(-1, 1, (1, 256)) * (1 + spread))).astype(np.float32)
     guided = rounded(values, layout, importance)
     assert loss(values, guided, importance) < loss(values, rounded(values, layout), importance)
-    assert loss(values, guided) < 8 * THEIRS[layout.name]
 
 
 def test_each_matrix_of_a_stack_has_its_own_importance_however_it_is_read():
     values, importance = NORMAL[:15].reshape(3, 5, 512), np.exp(100 * NORMAL[20:23])
     importance[1] = 0
+    even = np.ones((1, 512), np.float32)
     stack = encoded(Tensor.of("w", values), Q4_K, importance)
     found = np.concatenate([stack.read(*rows) for rows in ((0, 3), (3, 3), (3, 11), (11, 15))])
-    alone = [encoded(Tensor.of("w", values[i]), Q4_K, None if i == 1 else importance[i : i + 1]) for i in range(3)]
+    alone = [encoded(Tensor.of("w", values[i]), Q4_K, even if i == 1 else importance[i : i + 1]) for i in range(3)]
     assert np.array_equal(found, np.concatenate([matrix.read(0, 5) for matrix in alone]))
 
 

@@ -18,7 +18,7 @@ from plait.quant.tensor import Tensor
 # The bits of the largest number that a float16 scale is sure to reach, 65504.
 _LIMITS = MappingProxyType({F32: 0x477FE000, F16: 0x7BFF, BF16: 0x477F})
 # Within a group, no column counts for less than this share of another, or float32 sums would lose it.
-_LEAST_SHARE = 1e-4
+_LEAST_SHARE = 1e-6
 
 # Takes rows, the room for their result, and the number of the first.
 _Encoder = Callable[[NDArray[np.uint8], NDArray[np.uint8], int], None]
@@ -74,7 +74,7 @@ def _searcher(tensor: Tensor, layout: Blocks, importance: NDArray[np.float32] | 
         matrices = np.arange(first, first + len(source), dtype=np.int64) // height
         places = np.add.outer(matrices * tensor.width, columns)
         scratch = np.empty(quantize.scratch_floats(layout), np.float32)
-        kernel(source, target, places.size, costs, places, _pieces(layout), scratch)
+        kernel(source, target, places.size, int(importance is not None), costs, places, _pieces(layout), scratch)
 
     return fill
 

@@ -58,6 +58,7 @@ def quantize(
     source: Bytes,
     target: Bytes,
     count: Int,
+    guided: Int,
     importance: Floats,
     places: Words,
     pieces: Ints,
@@ -66,8 +67,11 @@ def quantize(
     before: Layout,
     after: Blocks,
 ) -> None:
-    """Write `count` blocks. Block i's columns have their importance from `importance[places[i]]` on."""
-    search, words = Search(k, after, scratch), after.block_bytes // 2
+    """Write `count` blocks. Block i's columns have their importance from `importance[places[i]]` on.
+
+    `guided` is 1 if that comes from an importance matrix, and 0 if it is even.
+    """
+    search, words = Search(k, after, scratch, guided), after.block_bytes // 2
     numbers, packed = (Table(scratch.view(i32) + i * after.block * LANES) for i in (4, 6))
     for first in k.range(0, count, LANES):
         # Lanes past the end repeat the last block.

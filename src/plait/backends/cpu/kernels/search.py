@@ -18,8 +18,8 @@ from plait.quant.layouts import Blocks, Field
 
 # Blocks searched at once. On AVX2 that is two registers, which hides the latency of the sums.
 LANES = 16
-# Twice as many gain less than one percent.
-_TRIALS = 16
+# Trial scales in a sweep. Twice as many gain about one percent.
+_SWEEP = 16
 _SMALLEST_HALF = 2.0**-24
 # Multiples of these, less their whole parts, cover a square evenly.
 _STRIDES = (0.7548777, 0.5698403)
@@ -81,7 +81,9 @@ class Search:
     That leaves the factors in `d` and `m`, and each group's whole numbers in `scales` and `mins`.
     """
 
-    def __init__(self, k: Kernel, layout: Blocks, scratch: Pointer) -> None:
+    def __init__(self, k: Kernel, layout: Blocks, scratch: Pointer, guided: Value) -> None:
+        # With an importance matrix, clipping idle columns hard can pay, and a second sweep tries that.
+        self.trials = (1 + guided) * _SWEEP
         self.k, self.layout, self.groups = k, layout, layout.block // layout.group
         self.x, self.w, self.scales, self.mins = (Table(scratch + i * layout.block * LANES) for i in range(4))
         self.levels = [code - layout.zero for code in layout.codebook or range(1 << layout.code_bits)]
@@ -111,7 +113,7 @@ class Search:
             squares.set(k.fma(self.x[i], self.x[i], squares))
         unit = numerics.reciprocal(squares * (1 / self.layout.block))
         for i in k.range(self.layout.block):
-            self.w[i] *= k.fma(self.x[i] * self.x[i], unit, 1).math("sqrt")
+            self.w[i] *= k.fma(self.x[i] * self.x[i], unit, 2).math("sqrt")
 
     def _members(self, group: Value) -> Iterator[Value]:
         """The indices in a group, two to a turn of the loop."""
@@ -172,12 +174,14 @@ class Search:
     def _guess(self, trial: Value, low: Value, high: Value) -> tuple[Value, Value]:
         """Trials put the group's extremes a little inside or outside the outermost levels."""
         first, last = self.levels[0], self.levels[-1]
+        shrink = 1 / (1 + 0.08 * (trial - _SWEEP + 1).max(0).to(f32))
+        low, high = low * shrink, high * shrink
         if self.has_offset:
             turns = [trial.to(f32) * stride + 0.4 for stride in _STRIDES]
             below, above = ((turn - turn.to(i32).to(f32)) * 1.6 - 1.2 for turn in turns)
             scale = (high - low) / (last + below + above)
             return scale, low + scale * below
-        extreme, along = (high > -low).select(high, low), trial.to(f32) * (1 / (_TRIALS - 1))
+        extreme, along = (high > -low).select(high, low), (trial % _SWEEP).to(f32) * (1 / (_SWEEP - 1))
         if self.layout.codebook:
             end = (trial & 1).equals(0).select(self.k.constant(first, f32), last)
             return extreme / (end * (0.85 + 0.4 * along)), self.zero
@@ -194,9 +198,9 @@ class Search:
         for i in self._members(group):
             low.set(low.min(self.x[i]))
             high.set(high.max(self.x[i]))
-        for trial in k.range(_TRIALS + 2):
+        for trial in k.range(self.trials + 2):
             # The last two start from the best so far.
-            fresh, guess = trial < _TRIALS, self._guess(trial, low, high)
+            fresh, guess = trial < self.trials, self._guess(trial, low, high)
             scale, offset = (fresh.select(new, old) for new, old in zip(guess, best.values, strict=True))
             sums = self._try(group, totals, scale, offset)
             scale, offset = self._solve(sums, offset)
