@@ -1,6 +1,7 @@
 """From `load`'s arguments about devices to a backend that holds the model."""
 
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
@@ -14,7 +15,7 @@ from plait.memory.experts import automatic_budget, parse_budget
 from plait.models import Description
 from plait.quant.tensor import Tensor
 from plait.runtime.capacity import Budget, kv_layout
-from plait.runtime.checks import MAX_INT, whole
+from plait.runtime.checks import whole
 
 if TYPE_CHECKING:
     from plait.placement.needs import Needs
@@ -40,7 +41,7 @@ class Devices:
     ) -> None:
         self._threads = None if threads is None else whole("threads", threads, 1)
         self._gpu_layers = None if gpu_layers is None else whole("gpu_layers", gpu_layers)
-        self._cpu_moe = MAX_INT * cpu_moe if isinstance(cpu_moe, bool) else whole("cpu_moe", cpu_moe)
+        self._cpu_moe = sys.maxsize * cpu_moe if isinstance(cpu_moe, bool) else whole("cpu_moe", cpu_moe)
         self._expert_cache = None if expert_cache is None else parse_budget(expert_cache)
         self._setup, self._notify = setup, None if setup.quiet else notice
         given = [str(name) for name in device] if isinstance(device, list | tuple) else str(device).split(",")
@@ -68,9 +69,13 @@ class Devices:
     def _backend(self, number: int) -> Backend:
         return self._gpus[number - 1] if number else self._host
 
-    def load(self, description: Description) -> Backend:
+    def load(self, description: Description, recoded: bool = False) -> Backend:
         graph = description.graph("none" if description.generates or description.labels else "outputs")
-        backend = self._placed(graph, self._plan(description, graph)) if self._has_choices(graph) else self._host
+        placement = self._plan(description, graph) if self._has_choices(graph) else None
+        if recoded and placement and placement.parts[0].cached:
+            problem = "quant with an expert cache in RAM would quantize an expert again at every miss"
+            raise UnsupportedError(f"{problem}; write a file with `plait convert`, and run that")
+        backend = self._placed(graph, placement) if placement else self._host
         backend.load(graph)
         return backend
 

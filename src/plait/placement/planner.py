@@ -15,8 +15,9 @@ from plait.placement.placement import HOST, Device, Part, Placement, mebibytes
 from plait.quant.layouts import F16
 from plait.runtime.capacity import row_bytes
 
-# Fractions of memory are searched in this many steps.
+# The steps in which to search for the fraction of the experts that a cache keeps, and of each GPU that is filled.
 _STEPS = 256
+_FILLS = 2**24
 # A GPU's cache that holds less of the experts than this is not turned on unasked.
 _LEAST_KEPT = 1 / 4
 
@@ -47,9 +48,8 @@ def plan(needs: Needs, devices: Sequence[Device], wishes: Wishes) -> Placement:
     if len(devices) <= 2:
         return planner.placement(retreat, 1)
     # The least fraction of each GPU that will do leaves them all equally full, so that the context can grow most.
-    fills = [step / _STEPS for step in range(1, _STEPS + 1)]
-    fill = fills[bisect_left(fills, True, key=lambda fill: planner.spread(retreat, fill) is not None)]
-    return planner.placement(retreat, fill)
+    parts = bisect_left(range(_FILLS), True, key=lambda parts: planner.spread(retreat, parts / _FILLS) is not None)
+    return planner.placement(retreat, parts / _FILLS)
 
 
 def _pool(state: State) -> str:
