@@ -15,6 +15,7 @@ from plait.graph.columns import Columns
 from plait.graph.experts import ExpertLinear, Route
 from plait.quant.layouts import F16, Q4_K, Q8_0
 from plait.quant.tensor import Tensor
+from tests.adapters import random_adapter
 from tests.backends.ops import random_weights, rows_in, runner
 from tests.models.running import tokens
 
@@ -88,13 +89,13 @@ def test_a_read_that_fails_spoils_no_later_step(backend, error):
     np.testing.assert_array_equal(cached(x), runner(backend, product([stack]))(x))
 
 
-def logits(source, **options):
+def logits(source, adapters=None, **options):
     """A prompt in several micro-batches, of which most have no outputs, and then single rows."""
     with plait.load(source, quiet=True, micro_batch=16, **options) as model:
         context, found = model.context(), []
         for ids in (tokens(40), [5], [6], [7]):
             batch = plait.Batch()
-            batch.add(ids)
+            batch.add(ids, adapters=adapters)
             found.append(context.decode(batch).logits)
         return np.concatenate(found), model.backend.expert_caches
 
@@ -110,6 +111,14 @@ def test_a_model_gives_the_same_logits_with_any_budget(tiny, name):
         np.testing.assert_array_equal(found, expected)
         assert cache.budget <= budget
         assert cache.misses > cache.budget // max(cache.slots)
+
+
+def test_an_adapter_on_experts_is_added_once_however_many_groups_there_are(tiny):
+    source = tiny("granitemoe")
+    adapters = {random_adapter(source.description, 0, only="_exps"): 1.0}
+    expected, budget = logits(source.folder, adapters)[0], source.description.graph("none").expert_stacks[0].nbytes
+    assert not np.array_equal(expected, logits(source.folder)[0])
+    np.testing.assert_array_equal(logits(source.folder, adapters, expert_cache=budget)[0], expected)
 
 
 def test_it_turns_on_when_the_model_does_not_fit(tiny, monkeypatch):
@@ -136,5 +145,7 @@ def test_a_file_that_changes_under_the_cache_is_named(tiny, tmp_path):
 def test_settings_that_cannot_work_are_refused(tiny):
     with pytest.raises(UnsupportedError, match="expert"):
         plait.load(tiny("llama").folder, expert_cache="200M")
+    with pytest.raises(UnsupportedError, match="plait convert"):
+        plait.load(tiny("granitemoe").folder, expert_cache="200M", quant="Q8_0")
     with pytest.raises(InputError, match="at least"):
         plait.load(tiny("granitemoe").folder, expert_cache=200)

@@ -81,7 +81,7 @@ def load(
     checkpoint = open_checkpoint(source, screen=recognise)
     recode = quantizer(mix.name, checkpoint, overrides) if mix else None
     description = describe(checkpoint, recode=recode, overrides=overrides)
-    backend = devices.load(description)
+    backend = devices.load(description, recoded=recode is not None)
     eyes = _eyes(checkpoint, description, devices, mmproj, quantizer(mix.for_encoders) if mix else None, image_rows)
     return Model(checkpoint, description, backend, eyes, setup)
 
