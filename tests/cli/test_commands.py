@@ -23,7 +23,7 @@ def test_help(command, capsys, name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_bad_model_gets_one_line(command, tmp_path, name):
     (path := tmp_path / "page.gguf").write_text("<!DOCTYPE html><html></html>")
-    more = [tmp_path / "out.gguf"] if name == "convert" else []
+    more = {"convert": [tmp_path / "out.gguf"], "imatrix": ["-f", "-"], "perplexity": ["-f", "-"]}.get(name, [])
     assert command(name, path, *more, stdin=b"text").refused("page.gguf")
     assert command(name).refused("name a model")
 

@@ -5,10 +5,15 @@ import pytest
 import torch
 
 import plait
+from plait.convert import convert
+from plait.formats import open_checkpoint
 from plait.formats.imatrix import open_imatrix, read_imatrix
 from plait.measure import imatrix, importance, perplexity
+from plait.models.rows import identical
+from plait.quant.layouts import F32
 from tests.measure.conftest import TEXT
 from tests.models.running import TOLERANCE, tokens
+from tests.models.test_latent import older_file
 from tests.tiny import nmse
 
 IDS, SIZE = tokens(2 * 40 + 3), 40
@@ -77,6 +82,23 @@ def test_columns_are_in_the_converted_files_order(tiny):
     assert order != sorted(order) and nmse(gathered(model.folder).sums[name].squares, expected[:, order]) < TOLERANCE
 
 
+def test_an_older_files_latent_matrix_takes_the_latent(tiny, tmp_path):
+    model = tiny("deepseek-v2")
+    older_file(model, tmp_path / "older.gguf", F32)
+    found = gathered(tmp_path / "older.gguf").sums["blk.0.attn_kv_b.weight"]
+    expected = squares(hooked(model.model)["model.layers.0.self_attn.kv_b_proj"][0])
+    assert found.counts == 2 * SIZE and nmse(found.squares, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("form", ["gguf", "dat"])
+def test_a_folders_matrix_guides_the_quantizer(tiny, tmp_path, form):
+    folder, name = tiny("deepseek-v2").folder, "blk.1.ffn_up_exps.weight"
+    gathered(folder).save(tmp_path / "matrix", form)
+    convert(folder, tmp_path / "with.gguf", "Q4_0", imatrix=tmp_path / "matrix")
+    convert(folder, tmp_path / "without.gguf", "Q4_0")
+    assert not identical(*(open_checkpoint(tmp_path / f"{x}.gguf").tensors[name] for x in ("with", "without")))
+
+
 def test_steps_and_runs_may_be_cut_anywhere(tiny, monkeypatch):
     path = tiny("mixtral").folder
     whole = gathered(path)
@@ -120,7 +142,7 @@ def test_llama_cpp_quantizes_with_our_files_and_we_read_its(tiny, peer_tool, tmp
     gathered(model).save(ours, form)
     peer_tool("llama-quantize", "--imatrix", ours, model, tmp_path / "with.gguf", "Q4_0", 1)
     peer_tool("llama-quantize", model, tmp_path / "without.gguf", "Q4_0", 1)
-    with_it, without = (plait.formats.open_checkpoint(tmp_path / f"{x}.gguf").tensors for x in ("with", "without"))
+    with_it, without = (open_checkpoint(tmp_path / f"{x}.gguf").tensors for x in ("with", "without"))
     name = "blk.1.ffn_up_exps.weight"
     assert not np.array_equal(with_it[name].read(0, 8), without[name].read(0, 8))
     peer_tool("llama-imatrix", "-m", model, "--in-file", ours, "--in-file", ours, "-o", theirs, "--output-format", form)

@@ -64,7 +64,8 @@ def _rounded(values: NDArray[np.float32], layout: Layout) -> NDArray[np.uint8]:
     """To the nearest, and ties to even."""
     if layout == BF16:
         bits = values.view(np.uint32)
-        return ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16).view(np.uint8)
+        halves: NDArray[np.uint16] = ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16)
+        return halves.view(np.uint8)
     return (values.astype(np.float16) if layout == F16 else values).view(np.uint8)
 
 
