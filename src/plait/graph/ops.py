@@ -201,6 +201,17 @@ class Remember(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Recall(Node):
+    """The keys and values that another graph has left in `state`'s pages. Only `Attend` takes this as an input."""
+
+    state: Paged
+
+    @cached_property
+    def width(self) -> int:
+        return self.state.heads * self.state.key_width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Attend(Node):
     """softmax(scale * queries @ keys.T) @ values, over the remembered rows of each row's sequence.
 
@@ -211,7 +222,7 @@ class Attend(Node):
     """
 
     queries: Node
-    memory: Remember
+    memory: Remember | Recall
     scale: float
     soft_cap: float = 0.0
     sinks: Tensor | None = None
@@ -220,7 +231,7 @@ class Attend(Node):
 
     def check(self) -> None:
         require_shape(self.sinks, self.heads)
-        wanted = self.memory.keys.width
+        wanted = self.memory.width
         require(self.queries.width % wanted == 0, f"{self.queries.width} query columns for {wanted} key columns")
 
     @property

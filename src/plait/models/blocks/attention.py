@@ -1,10 +1,11 @@
 """Attention with grouped heads, and all the variations on it that families choose from."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from plait.graph.columns import Columns
-from plait.graph.ops import Activate, Attend, Node, Remember, require
+from plait.graph.ops import Activate, Attend, Node, Recall, Remember, require
 from plait.graph.state import Paged
 from plait.models.blocks.linear import Projection, projection, unfused
 from plait.models.blocks.norm import plain_norm, rms_norm
@@ -16,6 +17,16 @@ class Heads(NamedTuple):
     keys: int
     key_width: int
     value_width: int
+
+
+class Attention(NamedTuple):
+    """A block. `remember` only stores its input's keys and values."""
+
+    attend: Block
+    remember: Callable[[Node], Remember]
+
+    def __call__(self, x: Node) -> Node:
+        return self.attend(x)
 
 
 def layer_heads(parts: Parts, layer: int, window: int | None = None) -> Heads:
@@ -52,13 +63,13 @@ def state(parts: Parts, layer: int, window: int | None = None) -> Paged:
     return Paged(layer if parts.causal else 0, heads.keys, heads.key_width, heads.value_width, window)
 
 
-def _projections(parts: Parts, name: str, widths: tuple[int, int, int], count: int) -> list[Projection]:
+def _projections(parts: Parts, name: str, inputs: int, widths: tuple[int, int, int], count: int) -> list[Projection]:
     """The first `count` of queries, keys and values."""
     weights = parts.weights
     if f"{name}_qkv.weight" in weights:
-        return unfused(weights, f"{name}_qkv", parts.width, widths)[:count]
+        return unfused(weights, f"{name}_qkv", inputs, widths)[:count]
     named = zip("qkv"[:count], widths, strict=False)
-    return [projection(weights, f"{name}_{part}", parts.width, width) for part, width in named]
+    return [projection(weights, f"{name}_{part}", inputs, width) for part, width in named]
 
 
 def _remembered(x: Node, memory: Paged) -> Remember:
@@ -81,30 +92,33 @@ def attention(
     qk_norm: bool = False,
     value_norm: bool = False,
     keys_as_values: bool = False,
-    shares: int | None = None,
+    shares: int | Paged | None = None,
     sinks: bool = False,
     gated: bool = False,
     soft_cap: float = 0.0,
     causal: bool = False,
-) -> Block:
+    inputs: int | None = None,
+) -> Attention:
     """`scale` is for files that give none, and is 1 / sqrt(key width) unless given.
 
     value_norm: each head's values get an RMS norm that has no weights.
     keys_as_values: the key projection gives the values too, before its norm and rotation.
-    shares: the earlier layer whose keys and values this one reads, having none of its own.
+    shares: the earlier layer, or another model's state, whose keys and values this one reads, having none of its own.
     gated: each head's queries are followed by as many gates, whose sigmoids multiply its result.
     causal: rows see no later rows, even in a bidirectional span.
+    inputs: the width of the rows that it is given, if that is not the model's.
     """
     name, weights, heads = f"blk.{layer}.attn", parts.weights, layer_heads(parts, layer, window)
     own, size = shares is None, heads.key_width
     widths = (heads.queries * size * (2 if gated else 1), heads.keys * size, heads.keys * heads.value_width)
-    query, *key_and_value = _projections(parts, name, widths, 1 if not own else 2 if keys_as_values else 3)
+    count = 1 if not own else 2 if keys_as_values else 3
+    query, *key_and_value = _projections(parts, name, inputs or parts.width, widths, count)
     output = projection(weights, f"{name}_output", heads.queries * heads.value_width, parts.width)
     query_norm = rms_norm(parts, f"{name}_q_norm", size) if qk_norm else None
     key_norm = rms_norm(parts, f"{name}_k_norm", size) if qk_norm and own else None
     norm_values = plain_norm(parts, heads.value_width) if value_norm else None
     sink_scores = weights.vector(f"{name}_sinks.weight", heads.queries) if sinks else None
-    memory = state(parts, layer if shares is None else shares, window)
+    memory = shares if isinstance(shares, Paged) else state(parts, layer if shares is None else shares, window)
     factor = parts.settings.number("attention.scale", 0) or scale or size**-0.5
 
     def positioned(x: Node, norm: Block | None) -> Node:
@@ -119,11 +133,11 @@ def attention(
     def attend(x: Node) -> Node:
         projected = query(x)
         queries = positioned(Columns(projected, 0, size, heads.queries) if gated else projected, query_norm)
-        remembered = remember(x) if own else _remembered(x, memory)
+        remembered = remember(x) if own else Recall(memory) if memory is shares else _remembered(x, memory)
         # A decoder's window looks back only, so a row of an image sees all the rest of it.
         result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, causal, one_sided=parts.causal)
         if gated:
             result *= Activate("sigmoid", Columns(projected, size, size, heads.queries))
         return output(result)
 
-    return attend
+    return Attention(attend, remember)

@@ -30,6 +30,11 @@ def _remember(calls: Calls, node: ops.Remember) -> None:
     calls.shared[node] = calls.add(Call(kernel, arguments, None, Register.ROWS))
 
 
+def _recall(calls: Calls, node: ops.Recall) -> None:
+    """There is no call for attention to wait for."""
+    calls.shared[node] = None
+
+
 def _attend(calls: Calls, node: ops.Attend) -> None:
     state = node.memory.state
     heads, memory = _memory(calls, state, node.heads // state.heads)
@@ -45,4 +50,4 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     calls.row(node, attention.conclude, partials, Register.SPLITS, sinks, scratch, heads=heads)
 
 
-RULES: Rules = ((ops.Remember, _remember), (ops.Attend, _attend))
+RULES: Rules = ((ops.Remember, _remember), (ops.Recall, _recall), (ops.Attend, _attend))

@@ -50,6 +50,7 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         DeltaRule: _SCAN,
         Mamba2: _SCAN,
         ops.Remember: Rule(attention.remember, "keys values state"),
+        ops.Recall: Rule(attention.recall, "state"),
         ops.Attend: Rule(attention.attend, "queries memory scale soft_cap sinks causal one_sided"),
         Scales: Rule(adapters.scales, "count"),
         Shrink: Rule(adapters.shrink, "weight terms scales route x"),

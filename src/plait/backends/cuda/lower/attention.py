@@ -40,6 +40,11 @@ def remember(to: Launches, node: ops.Remember) -> View:
     return keys
 
 
+def recall(to: Launches, node: ops.Recall) -> View:
+    """Attention reads the pages itself, so nothing is launched and the result has no rows."""
+    return to.fresh(0, node.width)
+
+
 def attend(to: Launches, node: ops.Attend) -> View:
     state, count, step = node.memory.state, to.rows(node), to.inputs.views
     to.view(node.memory)
