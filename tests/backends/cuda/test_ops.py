@@ -92,8 +92,11 @@ def test_columns(gpu, cpu):
     np.testing.assert_allclose(runner(gpu, node)(normal(3, 123)), runner(cpu, node)(normal(3, 123)), atol=1e-6)
 
 
-def test_the_largest_come_with_their_columns(gpu):
-    x = normal(3, 500)
-    values, places = np.hsplit(runner(gpu, ops.Largest(rows_in(500), 7))(x), 2)
-    np.testing.assert_array_equal(np.sort(places), np.sort(np.argsort(-x)[:, :7]))
+@pytest.mark.parametrize(("width", "count"), [(7, 7), (100, 7), (501, 7), *[(128256, 128)] * REAL])
+def test_the_largest_come_with_their_columns(gpu, width, count):
+    x = normal(4, width)
+    x[1], x[2, 3:], x[3, -2] = -np.abs(x[1]), -np.inf, -np.nan
+    values, places = np.hsplit(runner(gpu, ops.Largest(rows_in(width), count))(x), 2)
+    order = np.argsort(np.where(np.isnan(x), -np.inf, -x), kind="stable")
+    np.testing.assert_array_equal(np.sort(places), np.sort(order[:, :count]))
     np.testing.assert_array_equal(values, np.take_along_axis(x, places.astype(int), 1))

@@ -16,7 +16,7 @@ from plait.backends.cuda.inputs import Inputs, Shape, shape_of
 from plait.backends.cuda.launches import Launches
 from plait.backends.cuda.lower import check, lower, rule
 from plait.backends.cuda.pages import Memory, Pages, Slots
-from plait.backends.cuda.program import Program, Recorder
+from plait.backends.cuda.program import Program, Recorder, Staging
 from plait.backends.cuda.weights import Weights
 from plait.graph.graph import Graph
 from plait.graph.state import Paged, State
@@ -37,7 +37,7 @@ class CudaBackend:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.weights = Weights(device)
-        self.recorder = Recorder()
+        self.recorder, self.staging = Recorder(), Staging(device.place)
         self._lock = threading.Lock()
         self.expert_caches: Sequence[ExpertCache] = ()
 
@@ -113,7 +113,7 @@ class CudaPlan:
 
     def lowered(self, shape: Shape) -> tuple[Inputs, Program]:
         device = self._backend.device
-        inputs = Inputs(shape, device.place)
+        inputs = Inputs(shape, self._backend.staging)
         return inputs, lower(self._graph, Launches(self._graph, rule, device, self._weights, self._memory, inputs))
 
     def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
@@ -124,7 +124,7 @@ class CudaPlan:
             self._programs.move_to_end(shape)
             inputs.send(step)
             if known and device.real and self._worth_capturing(shape):
-                results = program.replay(self._backend.recorder)
+                results = program.replay(self._backend.recorder, self._backend.staging)
             else:
                 results = program.launch()
             return {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from plait.backends.cuda.program import Geometry, View
+from plait.backends.cuda.program import Buffer, Geometry, Staging, View
 from plait.graph.state import PAGE, Paged
 from plait.graph.step import Ints, Step
 
@@ -47,8 +47,8 @@ def shape_of(step: Step) -> Shape:
 class Inputs:
     """Views of one shape's arrays. A tile is its first row, row count, page table, first index and last end."""
 
-    def __init__(self, shape: Shape, place: torch.device) -> None:
-        self.shape = shape
+    def __init__(self, shape: Shape, staging: Staging) -> None:
+        self.shape, self._staging = shape, staging
         sizes = dict.fromkeys(("tokens", "tags", "ends", "slots"), (shape.rows, 1))
         # The page tables come last, so that their unused room is never sent.
         sizes |= {"positions": (shape.rows, 4), "outputs": (shape.outputs, 1), "tiles": (shape.tiles, 5)}
@@ -61,7 +61,7 @@ class Inputs:
         starts = list(accumulate((-(-count * width // 4) * 4 for count, width in sizes.values()), initial=0))
         self._pages_start = starts[-2]
         self._host = torch.zeros(starts[-1], dtype=torch.int32)
-        self._sent = torch.zeros_like(self._host, device=place)
+        self._sent = torch.zeros_like(self._host, device=staging.place)
         self._arrays: dict[str, Ints] = {}
         self.views: dict[str, View] = {}
         for (name, (count, width)), start in zip(sizes.items(), starts, strict=False):
@@ -75,7 +75,7 @@ class Inputs:
         if not self.shape.embedded:
             return None
         if self._embeddings is None:
-            self._embeddings = torch.empty((self.shape.rows, width), device=self._sent.device)
+            self._embeddings = self._staging.tensor("embeddings", Buffer(self.shape.rows, width, torch.float32))
         return View(self._embeddings, Geometry(width, width))
 
     def scales(self, width: int) -> View:

@@ -2,13 +2,13 @@
 
 import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 import triton
@@ -34,6 +34,9 @@ class Buffer:
     columns: int
     dtype: torch.dtype
 
+    def allocate(self, place: torch.device) -> torch.Tensor:
+        return torch.empty((self.rows, self.columns), dtype=self.dtype, device=place)
+
 
 class View(NamedTuple):
     memory: Buffer | torch.Tensor
@@ -57,8 +60,22 @@ def rows_in(tensor: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return tensor[:, geometry.offset : geometry.offset + geometry.width]
 
 
+class Staging:
+    """The tensors by which rows enter and leave the device. Programs take turns, so those that are alike are shared."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+        self._tensors: WeakValueDictionary[tuple[Hashable, ...], torch.Tensor] = WeakValueDictionary()
+
+    def tensor(self, purpose: Hashable, like: Buffer) -> torch.Tensor:
+        key = (purpose, like.rows, like.columns, like.dtype)
+        if (found := self._tensors.get(key)) is None:
+            found = self._tensors[key] = like.allocate(self.place)
+        return found
+
+
 class Recorder:
-    """Captures CUDA graphs that share their working memory, so one's results last only until the next is replayed."""
+    """Captures CUDA graphs that share their working memory."""
 
     def __init__(self) -> None:
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
@@ -73,7 +90,7 @@ class Recorder:
         gc.disable()
         try:
             with torch.cuda.stream(self._stream):
-                graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
                 try:
                     results = launch()
                 finally:
@@ -94,6 +111,7 @@ class Program:
         for buffer, index in last.items():
             if buffer not in kept:
                 self._expiring[index].append(buffer)
+        self._staged: dict[Buffer, torch.Tensor] = {}
         self._replay: tuple[torch.cuda.CUDAGraph, Results] | None = None
 
     def compile(self) -> list[Any]:
@@ -114,11 +132,11 @@ class Program:
         return copy_context().run(start)
 
     def launch(self) -> Results:
-        live: dict[Buffer, torch.Tensor] = {}
+        live = dict(self._staged)
 
         def allocated(buffer: Buffer) -> torch.Tensor:
             if buffer not in live:
-                live[buffer] = torch.empty((buffer.rows, buffer.columns), dtype=buffer.dtype, device=self._place)
+                live[buffer] = buffer.allocate(self._place)
             return live[buffer]
 
         for call, expiring in zip(self.calls, self._expiring, strict=True):
@@ -130,9 +148,12 @@ class Program:
             for name, (memory, geometry) in self._results.items()
         }
 
-    def replay(self, recorder: Recorder) -> Results:
-        """`launch`, as one graph."""
-        self._replay = self._replay or recorder.capture(self.launch)
+    def replay(self, recorder: Recorder, staging: Staging) -> Results:
+        """`launch`, as one graph. The results last until any program is next replayed."""
+        if self._replay is None:
+            buffers = (view.memory for view in self._results.values() if isinstance(view.memory, Buffer))
+            self._staged = {buffer: staging.tensor(index, buffer) for index, buffer in enumerate(buffers)}
+            self._replay = recorder.capture(self.launch)
         self._replay[0].replay()
         return self._replay[1]
 
