@@ -1,6 +1,6 @@
 """A traced model: its nodes in an order that can run, and the results that it hands back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 
 from plait.graph.experts import ExpertLinear
@@ -16,12 +16,15 @@ def with_inputs(node: Node, copies: Mapping[Node, Node]) -> Node:
 
 
 class Graph:
-    """Everything that `outputs` depend on. Each node comes after its inputs."""
+    """Everything that `outputs` and `effects` depend on. Each node comes after its inputs.
 
-    def __init__(self, outputs: Mapping[str, Node]) -> None:
-        self.outputs = dict(outputs)
+    Effects are writes to memory, which run although no result may need them.
+    """
+
+    def __init__(self, outputs: Mapping[str, Node], effects: Iterable[Node] = ()) -> None:
+        self.outputs, self.effects = dict(outputs), tuple(effects)
         done: dict[Node, None] = {}
-        stack = list(reversed(self.outputs.values()))
+        stack = [*self.outputs.values(), *self.effects][::-1]
         while stack:
             if missing := [node for node in stack[-1].inputs if node not in done]:
                 stack.extend(reversed(missing))
@@ -46,4 +49,5 @@ class Graph:
         for node in self.nodes:
             if (changed := change(with_inputs(node, copies))) is not node:
                 copies[node] = changed
-        return Graph({name: copies.get(node, node) for name, node in self.outputs.items()})
+        outputs = {name: copies.get(node, node) for name, node in self.outputs.items()}
+        return Graph(outputs, (copies.get(node, node) for node in self.effects))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, get_args
 
@@ -10,11 +11,13 @@ from plait.errors import FileError, InputError, UnsupportedError
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.settings import Settings
 from plait.graph.graph import Graph
+from plait.graph.state import Paged
 from plait.models import keys
 from plait.models.adapting import Rewrite, Sites
 from plait.models.families import FAMILIES
 from plait.models.family import LongRope, Parts
 from plait.models.fingerprint import fingerprint
+from plait.models.head import Head
 from plait.models.hf.translate import translate
 from plait.models.scaled import Scaling
 from plait.models.trunk import Hidden, Trunk
@@ -68,16 +71,17 @@ class Description:
             raise UnsupportedError(f"reranking is not supported for this {self.architecture} model")
         elif self.pooling == "none" and not parts.causal:
             self.pooling = "mean"
-        self._trunk = Trunk(parts, network, embedder=self.pooling != "none")
+        self.trunk = Trunk(parts, network, embedder=self.pooling != "none")
         self._scaling = Scaling(self._weights)
         self._graphs: dict[tuple[Hidden, frozenset[int], bool], Graph] = {}
         self._stretch: LongRope | None = None
+        self.head: Head | None = None
         self.max_position = network.positions.rows if network.positions else None
         if keys.MAX_POSITION in settings and not network.positions:
             self.max_position = settings.integer(keys.MAX_POSITION)
         self._refuse_unused()
 
-        self.vocab_size = self._trunk.table.rows
+        self.vocab_size = self.trunk.table.rows
         self.width = parts.width
         self.input_width = parts.width * (1 + network.deepstack)
         self.layers = parts.layers
@@ -87,7 +91,7 @@ class Description:
             min(network.long_rope.length, parts.context_length) if network.long_rope else parts.context_length
         )
         self.causal = parts.causal
-        self.generates = self._trunk.generates
+        self.generates = self.trunk.generates
         self.multi_axis = network.multi_axis
         self.tag_count = network.tags.rows if network.tags else 0
         self.normalize = general.flag(keys.NORMALIZE, True)
@@ -96,8 +100,8 @@ class Description:
         # The tensors in use, by their GGUF names, after `recode`.
         self.tensors = self._weights.taken
 
-        graph = self.graph("none" if self._trunk.head else "outputs")
-        self.states = graph.states
+        graph = self.graph("none" if self.trunk.head else "outputs")
+        self.states = self.trunk_states = graph.states
         self.labels = graph.outputs["logits"].width if network.scorer else 0
 
     def _refuse_unused(self) -> None:
@@ -109,7 +113,7 @@ class Description:
         if unread := [key for key in self._settings.unread() if key not in _HARMLESS]:
             raise UnsupportedError(f"the setting {self.architecture}.{unread[0]} is not supported")
         used = self._weights.taken | self.skipped
-        idle_tensors = tuple(self._trunk.network.idle)
+        idle_tensors = tuple(self.trunk.network.idle)
         if unused := [name for name in self._weights.stored if name not in used and not name.startswith(idle_tensors)]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.architecture} model that plait runs")
 
@@ -127,11 +131,24 @@ class Description:
         key = (hidden, frozenset(taps), logits)
         if adapters:
             rewrite = Rewrite([self._sites.fit(changes) for changes in adapters])
-            graph = self._with_stretch(self._trunk.trace(*key, rewrite.after_layer)).rewritten(rewrite)
+            graph = self._with_stretch(self.trunk.trace(*key, rewrite.after_layer, self.head)).rewritten(rewrite)
             return self._scaling.apply(graph)
         if key not in self._graphs:
-            self._graphs[key] = self._scaling.apply(self._with_stretch(self._trunk.trace(*key)))
+            self._graphs[key] = self._scaling.apply(self._with_stretch(self.trunk.trace(*key, rider=self.head)))
         return self._graphs[key]
+
+    def with_head(self, head: Head) -> "Description":
+        """The same model, whose every step also writes the memory of a drafting head. Its logits are the same."""
+        other = copy(self)
+        other.head, other._graphs = replace(head, drafts=[self._scaling.apply(graph) for graph in head.drafts]), {}
+        vars(other).pop("_stretched", None)
+        added = {state: None for graph in (other.graph(), *head.drafts) for state in graph.states}
+        other.states = tuple(dict.fromkeys(self.trunk_states) | added)
+        widest = max((state.window or 0 for state in self.trunk_states if isinstance(state, Paged)), default=0)
+        for state in other.states[len(self.trunk_states) :]:
+            if not isinstance(state, Paged) or (state.window or 0) > widest:
+                raise UnsupportedError("a drafting head cannot have recurrent state, or a wider window than its model")
+        return other
 
     def _with_stretch(self, graph: Graph) -> Graph:
         return graph.substituted(self._stretch.short, self._stretch.long) if self._stretch else graph
@@ -146,13 +163,13 @@ class Description:
 
     def for_size(self, size: int) -> "Description":
         """The model as a context of `size` rows runs it. Only LongRoPE depends on that."""
-        long_rope = self._trunk.network.long_rope
+        long_rope = self.trunk.network.long_rope
         return self._stretched if long_rope and size > long_rope.length and not self._stretch else self
 
     @cached_property
     def _stretched(self) -> "Description":
         other = copy(self)
-        other._stretch, other._graphs = self._trunk.network.long_rope, {}
+        other._stretch, other._graphs = self.trunk.network.long_rope, {}
         # Keys that the other factors rotated are of no use here, so saved sequences must tell the two apart.
         other._overrides = {**self._overrides, "rope.factors": "long"}
         vars(other).pop("fingerprint", None)

@@ -7,6 +7,7 @@ from plait.graph.columns import Columns
 from plait.graph.graph import Graph
 from plait.graph.ops import Activate, Crop, Linear, Lookup, Node
 from plait.models.family import Block, Network, Parts
+from plait.models.head import Head, Seen
 
 Hidden = Literal["none", "outputs", "all"]
 
@@ -24,7 +25,7 @@ class Trunk:
             bias = parts.weights.optional_vector("output.bias", self.table.rows)
             self.head = lambda x: _capped(Linear(x, weight, bias) * network.logit_scale, network.logit_cap)
 
-    def _rows(self) -> list[Node]:
+    def rows(self) -> list[Node]:
         """The input rows, and then what deepstack adds to them, which is zero for tokens."""
         width, more = self.table.width, self.network.deepstack
         wide = Lookup(self.table, scale=self.network.token_scale, padding=more * width)
@@ -40,20 +41,24 @@ class Trunk:
         return network.input_norm(x) if network.input_norm else x
 
     def trace(
-        self, hidden: Hidden, taps: Collection[int], logits: bool, steer: Callable[[int, Node], Node] | None = None
+        self,
+        hidden: Hidden,
+        taps: Collection[int],
+        logits: bool,
+        steer: Callable[[int, Node], Node] | None = None,
+        rider: Head | None = None,
     ) -> Graph:
         """`steer` is given each layer's number and output, and returns the next one's input."""
         network, head = self.network, self.head if logits else None
         pool = network.pool if head else None
         # Rows that give no output are dropped as soon as nothing else needs them.
-        crop_at = None if hidden == "all" or pool else len(network.layers) - 1
-        outputs: dict[str, Node] = {}
-        rows, *deepstack = self._rows()
+        crop_at = None if hidden == "all" or pool or (rider and rider.reads_hidden) else len(network.layers) - 1
+        inputs: list[Node] = []
+        rows, *deepstack = self.rows()
         x = self._input(rows)
         sides = network.side(x) if network.side else ()
         for index, layer in enumerate(network.layers):
-            if index in taps:
-                outputs[f"tap.{index}"] = x
+            inputs.append(x)
             if layer.mix:
                 x = layer.mix(x)
             if index == crop_at:
@@ -67,12 +72,13 @@ class Trunk:
             if steer:
                 x = steer(index, x)
         before, x = x, network.output_norm(x) if network.output_norm else x
+        states = before if network.hidden_before_norm else x
+        outputs = {f"tap.{index}": inputs[index] for index in sorted(taps)}
         if hidden != "none":
-            states = before if network.hidden_before_norm else x
             outputs["hidden"] = states if hidden == "all" else _cropped(states)
         if head:
             outputs["logits"] = head(_cropped(pool(x) if pool else x))
-        return Graph(outputs)
+        return Graph(outputs, rider.follow(Seen(rows, [*inputs, before], states)) if rider else ())
 
 
 def _capped(x: Node, cap: float) -> Node:

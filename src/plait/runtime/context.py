@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from plait.backends.base import Backend, Storage
 from plait.batch import Batch, Span
 from plait.errors import InputError, NoRoomError, PlaitError, UnsupportedError
 from plait.formats.files import Reader
-from plait.graph.state import PAGE
+from plait.graph.state import PAGE, Paged
 from plait.memory.ledger import Draft, Ledger
 from plait.memory.trail import MAX_SNAPSHOTS, Reach
 from plait.models.description import Description
@@ -19,6 +20,7 @@ from plait.models.trunk import Hidden
 from plait.quant.layouts import Layout
 from plait.runtime import saved
 from plait.runtime.adapted import AdaptedPrograms, Columns, with_scales
+from plait.runtime.ahead import Ahead
 from plait.runtime.capacity import MIN_SLOTS, Budget, kv_layout
 from plait.runtime.checks import Rules, whole
 from plait.runtime.execute import Program, Result
@@ -84,6 +86,7 @@ class Context:
         pools = (allowance.pages + 1, allowance.slots + 1) if allowance else (0, 0)
         self._storage: Storage | None = backend.storage(states, pages, self.kv_type, *pools)
         self._programs: dict[Wanted, Program] = {}
+        self._drafts: dict[tuple[int, bool], Program] = {}
         self._adapted = AdaptedPrograms()
         self.shortlists = backend.remote and description.generates
         self.accelerated = backend.accelerated
@@ -128,6 +131,38 @@ class Context:
             if draft is not None:
                 self._ledger.commit(draft)
             return result
+
+    @contextmanager
+    def ahead(self) -> Iterator[Ahead]:
+        """Let the model's drafting head run past the sequences' ends. Its rows need room, and are dropped at the exit.
+
+        This holds the context's turn, so inside it call nothing of the context but `length`.
+        """
+        if (head := self.description.head) is None:
+            raise UnsupportedError("this model has no drafting head")
+        # Most heads touch neither window pages nor slots, and then they take none.
+        windowed = any(isinstance(state, Paged) and state.window for graph in head.drafts for state in graph.states)
+
+        def plan(spans: Sequence[Span]) -> list[MicroBatch]:
+            self.rules.check_contents(spans)
+            micro_batches = self._placed(list(enumerate(spans)), draft, self.micro_batch, {}, windowed)
+            for micro_batch in micro_batches if head.blind else ():
+                micro_batch.step.ends[:] = micro_batch.step.indices
+            return micro_batches
+
+        def run(micro_batches: Sequence[MicroBatch], number: int, shortlist: bool) -> Result:
+            key = number, shortlist = min(number, len(head.drafts) - 1), shortlist and self.shortlists
+            if key not in self._drafts:
+                graph = head.drafts[number]
+                self._drafts[key] = Program(shortened(graph) if shortlist else graph, self._open_storage())
+            found = self._drafts[key].run(micro_batches)
+            result = Result(found["logits"], found.get("hidden"), {})
+            return unpacked(result) if shortlist else result
+
+        with self._lock:
+            self._open_storage()
+            draft = self._ledger.draft()
+            yield Ahead(plan, run)
 
     def length(self, seq: int = 0) -> int:
         """The rows that a sequence holds."""
@@ -216,13 +251,19 @@ class Context:
         with self._lock:
             self._storage = None
             self._programs.clear()
+            self._drafts.clear()
             self._adapted.clear()
             self._ledger = Ledger(0, 0)
 
     def _plan(self, spans: Sequence[tuple[int, Span]], budget: int, columns: Columns) -> tuple[Draft, list[MicroBatch]]:
+        draft = self._ledger.draft()
+        return draft, self._placed(spans, draft, budget, columns, draft.keeper is not None)
+
+    def _placed(
+        self, spans: Sequence[tuple[int, Span]], draft: Draft, budget: int, columns: Columns, trails: bool
+    ) -> list[MicroBatch]:
         """Everything that can be refused happens here, before a row is computed."""
         ledger = self._ledger
-        draft = ledger.draft()
         try:
             placed = place(spans, draft, self.rules)
             ledger.check(draft)
@@ -236,8 +277,8 @@ class Context:
             micro_batch = assemble(placed, pieces, self.rules.input_width)
             if columns:
                 micro_batch = with_scales(micro_batch, placed, pieces, columns)
-            micro_batches.append(with_trails(micro_batch, placed, pieces, draft) if draft.keeper else micro_batch)
-        return draft, micro_batches
+            micro_batches.append(with_trails(micro_batch, placed, pieces, draft) if trails else micro_batch)
+        return micro_batches
 
     def _plan_without_memory(self, spans: Sequence[Span], columns: Columns) -> list[MicroBatch]:
         # No round is committed, so each starts with every page free.

@@ -13,7 +13,7 @@ SHORTLIST = 128
 
 def shortened(graph: Graph) -> Graph:
     logits = graph.outputs["logits"]
-    return Graph({**graph.outputs, "logits": Largest(logits, min(SHORTLIST, logits.width))})
+    return Graph({**graph.outputs, "logits": Largest(logits, min(SHORTLIST, logits.width))}, graph.effects)
 
 
 def unpacked(result: Result) -> Result:

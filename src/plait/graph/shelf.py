@@ -1,10 +1,10 @@
-"""Ops that read pages which an earlier row, step or graph wrote. They are how a drafting head gets hidden states."""
+"""A vector for each row, kept in pages. It is how a drafting head gets the hidden state of the row before."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 from plait.graph.columns import Columns
-from plait.graph.ops import Node, Remember, Stored, require
+from plait.graph.ops import Node, Recall, Remember, require
 from plait.graph.state import Paged
 
 # A state must have keys. These are never read, and are as few as every kv_type can hold.
@@ -21,16 +21,16 @@ def shelve(x: Node, state: Paged) -> Remember:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Recall(Node):
+class Shelved(Node):
     """What a shelf holds for the row `back` rows before this one in its sequence, or zeros if there is none."""
 
-    memory: Remember | Stored
+    memory: Remember | Recall
     back: int = 1
 
     def check(self) -> None:
         state = self.memory.state
-        require(state.heads == 1 and not (state.latent or state.window), "only a shelf can be recalled")
-        require(self.back in (0, 1), "only a row's own vector, or the one before it, can be recalled")
+        require(state.heads == 1 and not (state.latent or state.window), "this state is no shelf")
+        require(self.back in (0, 1), "only a row's own vector, or the one before it, can be read")
 
     @cached_property
     def width(self) -> int:
