@@ -219,6 +219,7 @@ class Attend(Node):
     Consecutive query heads share a key head. With `soft_cap`, a score s becomes soft_cap * tanh(s / soft_cap).
     `sinks` has one more score for each query head, which takes its share of the softmax and has no value.
     With `causal`, row i sees no j > i, whatever `Step.ends` says. With `one_sided`, the window hides only earlier rows.
+    `window` stands in for the state's. No row sees the sequence's first `skipped` rows.
     """
 
     queries: Node
@@ -228,6 +229,8 @@ class Attend(Node):
     sinks: Tensor | None = None
     causal: bool = False
     one_sided: bool = False
+    window: int | None = None
+    skipped: int = 0
 
     def check(self) -> None:
         require_shape(self.sinks, self.heads)

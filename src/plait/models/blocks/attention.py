@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from plait.graph.columns import Columns
@@ -9,7 +10,7 @@ from plait.graph.ops import Activate, Attend, Node, Recall, Remember, require
 from plait.graph.state import Paged
 from plait.models.blocks.linear import Projection, projection, unfused
 from plait.models.blocks.norm import plain_norm, rms_norm
-from plait.models.family import MAX_HEAD_WIDTH, Block, Parts
+from plait.models.family import MAX_HEAD_WIDTH, MAX_LAYERS, Block, Parts
 
 
 class Heads(NamedTuple):
@@ -98,6 +99,8 @@ def attention(
     soft_cap: float = 0.0,
     causal: bool = False,
     inputs: int | None = None,
+    guest: bool = False,
+    skipped: int = 0,
 ) -> Attention:
     """`scale` is for files that give none, and is 1 / sqrt(key width) unless given.
 
@@ -107,6 +110,8 @@ def attention(
     gated: each head's queries are followed by as many gates, whose sigmoids multiply its result.
     causal: rows see no later rows, even in a bidirectional span.
     inputs: the width of the rows that it is given, if that is not the model's.
+    guest: the state lies among another model's, so it is numbered past any of those, and keeps every row.
+    skipped: how many of a sequence's first rows no row sees.
     """
     name, weights, heads = f"blk.{layer}.attn", parts.weights, layer_heads(parts, layer, window)
     own, size = shares is None, heads.key_width
@@ -119,6 +124,8 @@ def attention(
     norm_values = plain_norm(parts, heads.value_width) if value_norm else None
     sink_scores = weights.vector(f"{name}_sinks.weight", heads.queries) if sinks else None
     memory = shares if isinstance(shares, Paged) else state(parts, layer if shares is None else shares, window)
+    if guest:
+        memory = replace(memory, layer=MAX_LAYERS + layer, window=None)
     factor = parts.settings.number("attention.scale", 0) or scale or size**-0.5
 
     def positioned(x: Node, norm: Block | None) -> Node:
@@ -135,7 +142,7 @@ def attention(
         queries = positioned(Columns(projected, 0, size, heads.queries) if gated else projected, query_norm)
         remembered = remember(x) if own else Recall(memory) if memory is shares else _remembered(x, memory)
         # A decoder's window looks back only, so a row of an image sees all the rest of it.
-        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, causal, one_sided=parts.causal)
+        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, causal, parts.causal, window, skipped)
         if gated:
             result *= Activate("sigmoid", Columns(projected, size, size, heads.queries))
         return output(result)

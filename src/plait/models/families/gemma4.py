@@ -56,7 +56,7 @@ def _with_experts(parts: Parts, layer: int, dense: Block) -> Block:
     return feed
 
 
-def _layer(parts: Parts, layer: int, mix: Block, input_width: int) -> Layer:
+def gemma4_layer(parts: Parts, layer: int, mix: Block, input_width: int = 0) -> Layer:
     dense, sparse = feed_forward(parts, layer, ACTIVATION), parts.settings.integer("expert_count", 0, low=0) > 0
     feed = _with_experts(parts, layer, dense) if sparse else dense
     built = gemma_layer(parts, layer, mix, feed, feed_norm=not sparse)
@@ -94,7 +94,7 @@ def build(parts: Parts) -> Network:
             causal=parts.causal and not (window and bidirectional),
         )
 
-    layers = [_layer(parts, i, mix(i, window), input_width) for i, window in enumerate(reaches)]
+    layers = [gemma4_layer(parts, i, mix(i, window), input_width) for i, window in enumerate(reaches)]
     return replace(
         gemma_network(parts, layers),
         side=_layer_inputs(parts, input_width) if input_width else None,

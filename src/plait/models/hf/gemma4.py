@@ -29,7 +29,7 @@ _IN_A_LAYER = MappingProxyType(
         "post_feedforward_layernorm_2": "post_ffw_norm_2",
     }
 )
-_NAMES = MappingProxyType(
+NAMES = MappingProxyType(
     {
         **GEMMA_NAMES,
         **{f"layers.{{}}.{theirs}": f"blk.{{}}.{ours}" for theirs, ours in _IN_A_LAYER.items()},
@@ -108,11 +108,11 @@ def translate(draft: Draft) -> None:
 
 
 _TEXT = gemma_source(
-    "gemma4_text", translate, _NAMES, num_hidden_layers=30, sliding_window=512, hidden_size_per_layer_input=256
+    "gemma4_text", translate, NAMES, num_hidden_layers=30, sliding_window=512, hidden_size_per_layer_input=256
 )
 _UNIFIED = {"sliding_window": 1024, "max_position_embeddings": 262_144, "use_bidirectional_attention": "vision"}
 SOURCES = (
     _TEXT,
     replace(_TEXT, model_type="gemma4"),
-    gemma_source("gemma4_unified", translate, _NAMES, num_hidden_layers=30, **_UNIFIED),
+    gemma_source("gemma4_unified", translate, NAMES, num_hidden_layers=30, **_UNIFIED),
 )

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -111,19 +111,25 @@ def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
 def translate(checkpoint: Checkpoint) -> Checkpoint:
     """The result has no tokenizer keys."""
     family, source = recognise(checkpoint.metadata)
+    return translate_as(checkpoint, family.architecture, source, family.arrange)
+
+
+def translate_as(
+    checkpoint: Checkpoint, architecture: str, source: Source, arrange: Callable[[Draft], None] = lambda draft: None
+) -> Checkpoint:
     draft = Draft(_config(source, checkpoint.metadata), {})
     rename(source, plain_tensors(Settings(checkpoint.metadata, _LABEL), checkpoint.tensors), draft)
     source.translate(draft)
-    family.arrange(draft)
+    arrange(draft)
     pooling, embedding = embedding_keys(checkpoint.path, draft if source.dense_modules else None)
     if pooling:
         draft.settings["pooling_type"] = keys.POOLINGS.index(pooling)
     metadata = {
-        "general.architecture": family.architecture,
+        "general.architecture": architecture,
         # A folder's name need not be valid Unicode.
         "general.name": checkpoint.name.encode(errors="replace").decode(),
         **_sampling_keys(checkpoint.path),
-        **{f"{family.architecture}.{key}": value for key, value in draft.settings.items()},
+        **{f"{architecture}.{key}": value for key, value in draft.settings.items()},
         **embedding,
     }
     return replace(checkpoint, kind="gguf", metadata=metadata, tensors=draft.tensors)

@@ -69,6 +69,7 @@ def attend(
     splits: Int,
     window: Int,
     reach: Int,
+    skipped: Int,
     scale: Float,
     partials: Floats,
     scratch: Row,
@@ -87,7 +88,7 @@ def attend(
 
     def visible(row: Value) -> tuple[Value, Value]:
         index = indices[row].to(i64)
-        return (index - window + 1).max(0), ends[row].to(i64).min(index + reach)
+        return (index - window + 1).max(skipped), ends[row].to(i64).min(index + reach)
 
     def result(query: Value) -> Pointer:
         slot = (row + query // group) * splits + split

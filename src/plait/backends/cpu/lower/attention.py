@@ -41,9 +41,10 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     partials = Buffer(Register.PARTIALS, 4 * node.heads * heads.partial, by_row=False)
     scratch = Buffer(None, heads.scratch_bytes(calls.jit.isa.queries))
     step = (Register.ENDS, Register.RUNS, _table(state), Register.ROWS, Register.SPLITS)
-    window = min(state.window or _NO_WINDOW, _NO_WINDOW)
+    window = min(node.window or state.window or _NO_WINDOW, _NO_WINDOW)
     reach = 1 if node.causal else _NO_WINDOW if node.one_sided else window
-    arguments = (calls.buffers[node.queries], *memory, *step, window, reach, float(node.scale), partials, scratch)
+    sight = (window, reach, node.skipped)
+    arguments = (calls.buffers[node.queries], *memory, *step, *sight, float(node.scale), partials, scratch)
     kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap)
     calls.add(Call(kernel, arguments, partials, Register.PARTIALS, state.heads, after=calls.shared[node.memory]))
     sinks = calls.weights.vector(node.sinks) if node.sinks else np.full(node.heads, -np.inf, np.float32)

@@ -137,6 +137,7 @@ def attend(
     ONE_SIDED: tl.constexpr,
     CAUSAL: tl.constexpr,
     T: tl.constexpr,
+    SKIPPED: tl.constexpr,
 ) -> None:
     """The grid is tiles of rows (inputs.py), key heads with blocks of their query heads, and parts of the keys.
 
@@ -186,6 +187,8 @@ def attend(
         seen = column[None, :] < end[:, None]
         if WINDOW is not None:
             seen &= column[None, :] > index[:, None] - WINDOW
+        if SKIPPED:
+            seen &= column[None, :] >= SKIPPED
         scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)

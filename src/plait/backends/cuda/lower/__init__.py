@@ -51,7 +51,7 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Mamba2: _SCAN,
         ops.Remember: Rule(attention.remember, "keys values state"),
         ops.Recall: Rule(attention.recall, "state"),
-        ops.Attend: Rule(attention.attend, "queries memory scale soft_cap sinks causal one_sided"),
+        ops.Attend: Rule(attention.attend, "queries memory scale soft_cap sinks causal one_sided window skipped"),
         Scales: Rule(adapters.scales, "count"),
         Shrink: Rule(adapters.shrink, "weight terms scales route x"),
         Pick: Rule(adapters.pick, "weight terms scales route by"),

@@ -54,9 +54,10 @@ def attend(to: Launches, node: ops.Attend) -> View:
     sources = (*to.plain(node.queries, torch.float16), *to.inputs.view("tiles", state), *step["ends"], *step["pages"])
     targets = (*parts, *masses) if tile.parts > 1 else (*out, *ABSENT)
     grid = (to.inputs.shape.tiles, state.heads * -(-heads.group // tile.members), tile.parts)
-    window = state.window if state.window and state.window < _LONGEST_WINDOW else None
+    asked = node.window or state.window
+    window = asked if asked and asked < _LONGEST_WINDOW else None
     settings = {"H": heads, "SCALE": float(node.scale), "CAP": float(node.soft_cap), "WINDOW": window, "T": tile}
-    settings |= {"CAUSAL": node.causal, "ONE_SIDED": node.one_sided}
+    settings |= {"CAUSAL": node.causal, "ONE_SIDED": node.one_sided, "SKIPPED": node.skipped}
     stored = (pages.codes, pages.scales, to.vector(node.sinks))
     to.launch(attention.attend, grid, *sources, *stored, *targets, **settings, num_warps=tile.warps)
     if tile.parts > 1:
