@@ -75,7 +75,7 @@ VECTOR = Tensor.of("extra", np.zeros(WIDTH))
         ({"llama.feed_forward_length": 128}, {}, FileError, r"\[128, 160\], but the settings call for \[128, 128\]"),
         ({}, {"blk.1.ffn_up.weight": None}, FileError, "blk.1.ffn_up.weight is missing"),
         ({}, {"blk.0.attn_sinks.weight": VECTOR}, UnsupportedError, "blk.0.attn_sinks.weight"),
-        ({}, {"output.weight": replace(VECTOR, layout=TENSOR_TYPES[20])}, UnsupportedError, "IQ4_NL"),
+        ({}, {"output.weight": replace(VECTOR, layout=TENSOR_TYPES[15])}, UnsupportedError, "Q8_K"),
     ],
 )
 def test_bad_gguf_contents_are_refused_with_the_file_and_the_cause(tiny, metadata, tensors, error, cause):
