@@ -48,6 +48,8 @@ class CpuBackend:
         self.turn = threading.Lock()
         self.experts: CachedExperts | None = None
         self.expert_caches: Sequence[ExpertCache] = ()
+        # A `Profile` puts its own here.
+        self.make_plan: Callable[[CpuBackend, Graph, Calls, Scratch], CpuPlan] = CpuPlan
 
     def cache_experts(self, stacks: Sequence[Tensor], budget: int) -> None:
         with self.turn:
@@ -88,7 +90,7 @@ class CpuStorage:
         self._backend.load(graph)
         calls = Calls(self._backend.jit, self._backend.weights, self._pages, self._slots)
         lower(graph, calls)
-        return CpuPlan(self._backend, graph, calls, self._scratch)
+        return self._backend.make_plan(self._backend, graph, calls, self._scratch)
 
     def copy(self, source: int, target: int, windowed: bool = False) -> None:
         for state, pages in self._pages.items():

@@ -82,8 +82,8 @@ def _source_digest() -> str:
 class Native:
     """A loaded kernel."""
 
-    def __init__(self, address: int, engine: Any) -> None:
-        self.address = address
+    def __init__(self, name: str, address: int, engine: Any) -> None:
+        self.name, self.address = name, address
         self._engine = engine  # owns the code
         self._function = NATIVE(address)
 
@@ -128,7 +128,7 @@ class Jit:
             self._write(name, code)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        return Native(self._engine.get_function_address(name), self._engine)
+        return Native(function.__name__, self._engine.get_function_address(name), self._engine)
 
     def _read(self, name: str) -> bytes | None:
         """The cached code, if it is there and whole."""

@@ -13,3 +13,4 @@ def lower(graph: Graph, calls: Calls) -> None:
         if type(node) not in rules:
             raise UnsupportedError(f"the CPU backend has no kernel for {type(node).__name__}")
         rules[type(node)](calls, node)
+        calls.origins += [node] * (len(calls.made) - len(calls.origins))

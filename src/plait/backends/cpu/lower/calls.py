@@ -24,6 +24,7 @@ class Calls:
         self.jit, self.weights, self.pages = jit, weights, pages
         self.slots = {state: held.floats for state, held in slots.items()}  # each is [slots, size]
         self.made: list[Call] = []
+        self.origins: list[Node] = []  # the node that each was made for
         self.buffers: dict[Node, Buffer] = {}
         # Work that several nodes use, such as a prepared input.
         self.shared: dict[Hashable, Any] = {}
