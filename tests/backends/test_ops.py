@@ -1,12 +1,14 @@
 """Row ops and attention against float64 NumPy, on every instruction set."""
 
 import math
+from contextlib import closing
 from itertools import pairwise
 
 import gguf
 import numpy as np
 import pytest
 
+from plait.backends.cpu.backend import CpuBackend
 from plait.graph import columns, ops
 from plait.graph.graph import Graph
 from plait.graph.state import PAGE, Paged
@@ -125,3 +127,18 @@ def test_attention_over_scattered_pages(cpu, state, group, kv_type, causal):
         for start, stop in pairwise(cuts):
             piece = plan.run(step_of(x[start:stop], [(start, stop - start, pages, True)]))["out"]
             np.testing.assert_array_equal(piece, found[start:stop])
+
+
+@pytest.mark.parametrize(("state", "group"), [(Paged(0, 1, 30, 23, latent=True), 24), (Paged(0, 2, 20, 41), 16)])
+def test_attention_is_cut_finer_for_many_threads_and_keeps_its_bits(state, group):
+    graph, widths = attention_graph(state, group)
+    x, found, items = np.random.default_rng(0).standard_normal((560, sum(widths)), np.float32), [], []
+    for threads in (1, 9):
+        with closing(CpuBackend(threads)) as backend:
+            plan = backend.storage([state], 20, F16).plan(graph)
+            plan.run(step_of(x[:530], [(0, 530, range(18), True)]))
+            found.append(plan.run(step_of(x[530:], [(530, 30, range(18), True)]))["out"])
+            call = next(call for stage in plan.program.stages for call in stage if call.after)
+            items.append(call.spread * plan.program.registers[call.count])
+    np.testing.assert_array_equal(*found)
+    assert items[1] >= 6 * items[0]

@@ -30,6 +30,16 @@ from plait.quant.tensor import Tensor
 MOST_THREADS = 1024
 # Up to this many rows, each segment of attention is an item of its own, so that a lone row keeps all cores busy.
 _SPLIT_ROWS = 16
+# On many cores the same is done for more rows, while their partial results take little room.
+_SPLIT_ROWS_A_THREAD, _MOST_PARTIALS = 4, 4096
+
+
+def _splits(step: Step, threads: int) -> int:
+    rows = len(step.tokens)
+    if rows > max(_SPLIT_ROWS, _SPLIT_ROWS_A_THREAD * threads):
+        return 1
+    segments: int = -(-max(step.ends.tolist()) // SEGMENT)
+    return segments if rows <= _SPLIT_ROWS or rows * segments <= _MOST_PARTIALS else 1
 
 
 class CpuBackend:
@@ -117,7 +127,7 @@ class CpuPlan:
     def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
         rows, outputs = len(step.tokens), len(step.outputs)
         runs = step.runs.repeat(step.runs[:, 1], axis=0)
-        splits = -(-max(step.ends.tolist()) // SEGMENT) if rows <= _SPLIT_ROWS else 1
+        splits = _splits(step, self._backend.threads)
         arrays = (step.tokens, step.embeddings, step.positions, step.tags, step.indices, step.ends, runs, step.pages)
         addresses = [array.ctypes.data for array in (*arrays, step.outputs)]
         counts = [1, rows, outputs, -(-rows // BAND), -(-outputs // BAND), splits, rows * splits]

@@ -41,7 +41,7 @@ class Packed:
 
 class Weights:
     def __init__(self, jit: Jit, threads: int) -> None:
-        self._jit, self._threads = jit, threads
+        self._jit, self.threads = jit, threads
         self.matrices: dict[Tensor, Packed] = {}
         # Adapters' factors, by the op that reads them. They go when their adapter does.
         self.factors: WeakKeyDictionary[LowRank, dict[type, Any]] = WeakKeyDictionary()
@@ -66,7 +66,7 @@ class Weights:
             tensor: Packed(region[: panels * size].reshape(panels, size), blocks)
             for (tensor, (panels, size, blocks)), region in zip(shapes.items(), regions, strict=True)
         }
-        pool, done = ThreadPoolExecutor(self._threads), 0
+        pool, done = ThreadPoolExecutor(self.threads), 0
         try:
             for size in pool.map(self._take_turn, _turns(packed)):
                 done += size

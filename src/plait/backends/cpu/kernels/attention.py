@@ -101,7 +101,8 @@ def attend(
         start, stop = visible(row)[0] // SEGMENT * SEGMENT, visible(row + count - 1)[1]
         start = (splits > 1).select(start.max(split * SEGMENT), start)
         stop = (splits > 1).select(stop.min((split + 1) * SEGMENT), stop)
-        head_keys, head_values = keys + head * capacity * heads.key_page, values + head * capacity * heads.value_page
+        first_page = head // heads.parts * capacity
+        head_keys, head_values = keys + first_page * heads.key_page, values + first_page * heads.value_page
         for origin in k.range(start, stop, SEGMENT):
             segment = Segment(k, heads, head_keys, head_values, pages + table + origin // PAGE, scratch)
             for query, size in k.tiles(count * group, k.isa.queries):

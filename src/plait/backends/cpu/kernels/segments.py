@@ -36,6 +36,7 @@ class Heads:
     value_width: int
     kv_type: Layout
     latent: bool = False  # the values are the first columns of the keys
+    parts: int = 1  # each stored head counts as this many, which share out its query heads
 
     @property
     def key_page(self) -> int:

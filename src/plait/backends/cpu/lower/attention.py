@@ -14,7 +14,11 @@ _NO_WINDOW = 1 << 31
 
 def _memory(calls: Calls, state: Paged, group: int) -> tuple[Heads, tuple[Argument, ...]]:
     pages = calls.pages[state]
-    heads = Heads(state.heads, group, state.key_width, state.value_width, pages.kv_type, state.latent)
+    # With fewer key heads than threads, each one's queries are shared out, as long as they still fill a tile.
+    choices = [1] + [parts for parts in range(2, group // calls.jit.isa.queries + 1) if group % parts == 0]
+    parts = next((parts for parts in choices if state.heads * parts >= calls.weights.threads), choices[-1])
+    widths = (state.key_width, state.value_width)
+    heads = Heads(state.heads * parts, group // parts, *widths, pages.kv_type, state.latent, parts)
     return heads, (pages.keys, pages.values, pages.capacity, Register.INDICES)
 
 
@@ -46,7 +50,7 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     sight = (window, reach, node.skipped)
     arguments = (calls.buffers[node.queries], *memory, *step, *sight, float(node.scale), partials, scratch)
     kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap)
-    calls.add(Call(kernel, arguments, partials, Register.PARTIALS, state.heads, after=calls.shared[node.memory]))
+    calls.add(Call(kernel, arguments, partials, Register.PARTIALS, heads.count, after=calls.shared[node.memory]))
     sinks = calls.weights.vector(node.sinks) if node.sinks else np.full(node.heads, -np.inf, np.float32)
     calls.row(node, attention.conclude, partials, Register.SPLITS, sinks, scratch, heads=heads)
 

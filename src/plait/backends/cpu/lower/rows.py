@@ -23,7 +23,7 @@ def _norm(calls: Calls, node: ops.Norm) -> None:
 
 
 def _affine(calls: Calls, node: columns.Affine) -> None:
-    calls.row(node, rows.scale, node.x, 1.0, width=node.width)
+    calls.buffers[node] = calls.buffers[node.x]
     apply_vector(calls, node, "multiply", node.weight)
     apply_vector(calls, node, "add", node.bias)
 
