@@ -18,6 +18,7 @@ def configure(parser: Parser) -> None:
     add = parser.add_argument
     add("--type", "--outtype", default="F16", help=f"{', '.join(mix.name for mix in MIXES)} (default: F16)")
     add("--imatrix", metavar="FILE", help="an importance matrix, from `plait imatrix` or llama.cpp")
+    add("--target-model", "--target-model-dir", metavar="MODEL", help="the model that a drafter is for")
     add("--allow-requantize", action="store_true", help="accept weights that are already quantized; the losses add up")
     add("-t", "--threads", type=int, metavar="N", help="default: one for each core")
     add("--force", action="store_true", help="replace OUT.gguf if it exists")
@@ -47,6 +48,7 @@ def execute(args: Namespace) -> None:
             target,
             args.type,
             imatrix=args.imatrix,
+            drafts_for=args.target_model,
             requantize=args.allow_requantize,
             overwrite=args.force,
             threads=args.threads,

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plait.convert.mixes import HEAD, TABLES, Mix, mix_named
+from plait.convert.mixes import HEAD, TABLES, Mix, Shape, mix_named
 from plait.convert.recoding import Recoder, quantizer
 from plait.errors import FileError, InputError, UnsupportedError
-from plait.formats import open_checkpoint
+from plait.formats import Checkpoint, open_checkpoint
 from plait.models import describe, recognise
+from plait.models.drafters import architecture_in, drafter_architecture
 from plait.quant.layouts import F16, F32, FLOATS
 from plait.quant.tensor import Tensor
 from plait.runtime.checks import whole
@@ -51,6 +52,30 @@ def _drafting(tensors: Mapping[str, Tensor], recoder: Recoder) -> dict[str, Tens
         name: recoder(tensor) if len(tensor.shape) > 1 and not name.endswith(("bias", "gate_inp.weight")) else tensor
         for name, tensor in tensors.items()
     }
+
+
+def _screen(config: Mapping[str, Any]) -> None:
+    if not architecture_in(config):
+        recognise(config)
+
+
+def _drafter(checkpoint: Checkpoint, model: Checkpoint | None, recoder: Recoder) -> _Contents:
+    """llama.cpp wants a drafter's file to hold its model's tokenizer, and settings that follow from that model's."""
+    from plait.models.drafters.description import DrafterDescription
+    from plait.text.export import gguf_metadata
+
+    plain = DrafterDescription(checkpoint)
+    recoder.shape = Shape.of(plain.metadata, plain.tensors)
+    drafter, tokenizer = DrafterDescription(checkpoint, recoder), {}
+    metadata = drafter.metadata
+    if model:
+        target = describe(model)
+        metadata = drafter.metadata_for(target)
+        stored = {key: value for key, value in model.metadata.items() if key.startswith("tokenizer.")}
+        tokenizer = gguf_metadata(model.path, target.vocab_size) if model.kind == "hf" else stored
+    elif checkpoint.kind == "hf" and (checkpoint.path / "tokenizer.json").exists():
+        tokenizer = gguf_metadata(checkpoint.path)
+    return _contents({**tokenizer, **metadata}, drafter.tensors, recoder)
 
 
 def _importance(path: str | os.PathLike[str], mix: Mix) -> Mapping[str, Any]:
@@ -97,6 +122,7 @@ def convert(
     weight_type: str = "F16",
     *,
     imatrix: str | os.PathLike[str] | None = None,
+    drafts_for: str | os.PathLike[str] | None = None,
     requantize: bool = False,
     overwrite: bool = False,
     threads: int | None = None,
@@ -107,6 +133,7 @@ def convert(
     Args:
         weight_type: A float type, or a quantized one such as "Q8_0", "Q4_K_M" or "IQ4_XS".
         imatrix: A file from `plait imatrix` or llama.cpp, which says what columns to round with most care.
+        drafts_for: If the source is a drafter, its model. plait needs none, but llama.cpp loads no file made without.
         requantize: Accept weights that are already quantized. The two losses add up.
         overwrite: Replace the files if they exist.
         threads: By default, one for each core that the process may use. The bytes do not depend on it.
@@ -121,7 +148,15 @@ def convert(
     threads = default_threads() if threads is None else whole("threads", threads, 1, 1024)
     _check_target(path, overwrite)
     importance = {} if imatrix is None else _importance(imatrix, mix)
-    checkpoint = open_checkpoint(source, screen=recognise)
+    checkpoint = open_checkpoint(source, screen=_screen)
+    if drafter_architecture(checkpoint):
+        model = None if drafts_for is None else open_checkpoint(drafts_for, screen=recognise)
+        recoder = Recoder(mix, importance=importance, requantize=requantize, leftover=F16)
+        files, unguided = {path: _drafter(checkpoint, model, recoder)}, _unguided(recoder)
+        _write(files, overwrite, threads, progress)
+        return Converted([path], None, unguided)
+    if drafts_for is not None:
+        raise InputError(f"{checkpoint.name} is no EAGLE-3, DFlash or Gemma 4 assistant, so it takes no target model")
     recoder = replace(quantizer(mix.name, checkpoint), importance=importance, requantize=requantize, leftover=F16)
     description = describe(checkpoint, recode=recoder)
     metadata, unguided = dict(description.metadata), _unguided(recoder)

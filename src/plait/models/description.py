@@ -14,6 +14,7 @@ from plait.graph.graph import Graph
 from plait.graph.state import Paged
 from plait.models import keys
 from plait.models.adapting import Rewrite, Sites
+from plait.models.drafters import drafter_architecture
 from plait.models.families import FAMILIES
 from plait.models.family import LongRope, Parts
 from plait.models.fingerprint import fingerprint
@@ -44,6 +45,8 @@ class Description:
     """Building one checks every setting and shape, and keeps no matrix."""
 
     def __init__(self, checkpoint: Checkpoint, recode: Recode | None, overrides: Mapping[str, Any]) -> None:
+        if kind := drafter_architecture(checkpoint):
+            raise UnsupportedError(f"this is a drafter ({kind}), which cannot run alone: give it as -md or draft=")
         self._source = checkpoint
         self._overrides = overrides = {key: value for key, value in overrides.items() if value is not None}
         if checkpoint.kind == "hf":
@@ -107,11 +110,7 @@ class Description:
     def _refuse_unused(self) -> None:
         if idle := [key for key in self._settings.unread() if key in self._overrides]:
             raise UnsupportedError(f"overriding {idle[0]} would change nothing, as this model does not use it")
-        for key in self._settings.unread():
-            if key in ("expert_count", "expert_used_count"):
-                self._settings.expect(key, 0)
-        if unread := [key for key in self._settings.unread() if key not in _HARMLESS]:
-            raise UnsupportedError(f"the setting {self.architecture}.{unread[0]} is not supported")
+        refuse_unread(self._settings)
         used = self._weights.taken | self.skipped
         idle_tensors = tuple(self.trunk.network.idle)
         if unused := [name for name in self._weights.stored if name not in used and not name.startswith(idle_tensors)]:
@@ -181,6 +180,14 @@ class Description:
         stored = self._weights.stored
         recoded = {name: used.layout.name for name, used in self.tensors.items() if used.layout != stored[name].layout}
         return fingerprint(self._source, self._overrides, recoded)
+
+
+def refuse_unread(settings: Settings) -> None:
+    for key in settings.unread():
+        if key in ("expert_count", "expert_used_count"):
+            settings.expect(key, 0)
+    if unread := [key for key in settings.unread() if key not in _HARMLESS]:
+        raise UnsupportedError(f"the setting {settings.label}{unread[0]} is not supported")
 
 
 def _sampling(general: Settings) -> dict[str, float]:

@@ -9,6 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from plait.graph.graph import Graph
 from plait.graph.ops import Node, Remember
 
@@ -32,6 +35,11 @@ class Head:
     # False says that `follow` reads neither `hidden` nor the last tap, so the last layer may still drop rows early.
     reads_hidden: bool = True
     blind: bool = False  # a drafted row attends only to rows before it, as it writes no keys of its own
+    kind: str = "mtp"
+    tokens: NDArray[np.intp] | None = None  # the token of each logit, ascending, if it can draft only some
+    # A head that drafts all at once takes up to `block` rows: the newest token, and then this one for each guess.
+    block: int = 0
+    mask_token: int = 0
 
 
 def memories(result: Node) -> list[Remember]:

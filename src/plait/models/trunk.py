@@ -23,7 +23,7 @@ class Trunk:
         if self.generates or untied:
             weight = parts.weights.matrix("output.weight", self.table.rows, parts.width) if untied else self.table
             bias = parts.weights.optional_vector("output.bias", self.table.rows)
-            self.head = lambda x: _capped(Linear(x, weight, bias) * network.logit_scale, network.logit_cap)
+            self.head = lambda x: capped(Linear(x, weight, bias) * network.logit_scale, network.logit_cap)
 
     def rows(self) -> list[Node]:
         """The input rows, and then what deepstack adds to them, which is zero for tokens."""
@@ -81,7 +81,7 @@ class Trunk:
         return Graph(outputs, rider.follow(Seen(rows, [*inputs, before], states)) if rider else ())
 
 
-def _capped(x: Node, cap: float) -> Node:
+def capped(x: Node, cap: float) -> Node:
     return Activate("tanh", x * (1 / cap)) * cap if cap else x
 
 

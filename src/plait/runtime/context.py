@@ -25,7 +25,7 @@ from plait.runtime.capacity import MIN_SLOTS, Budget, kv_layout
 from plait.runtime.checks import Rules, whole
 from plait.runtime.execute import Program, Result
 from plait.runtime.place import place, rounds
-from plait.runtime.shortlist import shortened, unpacked
+from plait.runtime.shortlist import narrowed, shortened, unpacked
 from plait.runtime.split import split
 from plait.runtime.steps import MicroBatch, assemble
 from plait.runtime.trails import with_trails
@@ -35,8 +35,8 @@ MAX_SIZE = 2**30
 MAX_SEQUENCES = 2**16
 MAX_SLOTS = 2**20
 
-# What a program computes: `decode`'s hidden, taps, logits and shortlist.
-Wanted = tuple[Hidden, tuple[int, ...], bool, bool]
+# What a program computes: `decode`'s hidden, taps, logits, shortlist and head_rows.
+Wanted = tuple[Hidden, tuple[int, ...], bool, bool, int | None]
 
 
 class Context:
@@ -51,6 +51,7 @@ class Context:
         sequences: How many sequence ids there are.
         slots: For a windowed or recurrent model, how many sequence ends and snapshots there is room for. It defaults
             to three for each sequence and 16 more, and is capped by free memory.
+        share: The part of free memory that it may take.
         notify: Is told when free memory caps the size or the slots.
     """
 
@@ -64,6 +65,7 @@ class Context:
         kv_type: str | Layout = "F16",
         sequences: int = 256,
         slots: int | None = None,
+        share: float = 1.0,
         notify: Callable[[str], None] | None = None,
     ) -> None:
         states = description.states
@@ -76,7 +78,7 @@ class Context:
         size = whole("size", size, 1, MAX_SIZE)
         slots = 3 * self.sequences + 2 * MAX_SNAPSHOTS if slots is None else whole("slots", slots, MIN_SLOTS, MAX_SLOTS)
         budget = Budget(states, self.kv_type, description.causal, self.micro_batch)
-        capacity = budget.divide(size, self.sequences, slots, backend.free_bytes(), notify)
+        capacity = budget.divide(size, self.sequences, slots, int(backend.free_bytes() * share), notify)
         self.size, pages, self.slots, allowance = capacity
         # The most lasting snapshots that a sequence keeps: none for a model that needs none.
         self.snapshots = allowance.snapshots if allowance else 0
@@ -100,6 +102,7 @@ class Context:
         taps: Iterable[int] = (),
         logits: bool = True,
         shortlist: bool = False,
+        head_rows: int | None = None,
     ) -> Result:
         """Compute every row of a batch, and append the rows to their sequences.
 
@@ -108,6 +111,7 @@ class Context:
             taps: Layers whose inputs are wanted.
             logits: False skips the output head.
             shortlist: The 128 largest logits of each row will do. A GPU then returns those, and `Result.tokens`.
+            head_rows: Compute the logits of only this many tokens, from token 0 on.
         """
         if not isinstance(batch, Batch):
             raise InputError(f"decode takes a plait.Batch, not {type(batch).__name__}")
@@ -117,8 +121,9 @@ class Context:
         spans = tuple(batch.spans)
         self.rules.check_contents(spans)
         shortlist = bool(shortlist and logits and self.shortlists)
+        head_rows = None if head_rows is None else whole("head_rows", head_rows, 1)
         with self._lock:
-            program, columns = self._program((hidden, layers, bool(logits), shortlist), spans)
+            program, columns = self._program((hidden, layers, bool(logits), shortlist, head_rows), spans)
             if self.rules.causal:
                 draft, micro_batches = self._plan(list(enumerate(spans)), self.micro_batch, columns)
             else:
@@ -293,11 +298,13 @@ class Context:
         return self._programs[wanted], {}
 
     def _lowered(self, wanted: Wanted, adapters: Sequence[Changes] = ()) -> Program:
-        (hidden, taps, logits, shortlist), storage = wanted, self._open_storage()
+        (hidden, taps, logits, shortlist, head_rows), storage = wanted, self._open_storage()
         graph = self.description.graph(hidden, taps, logits, adapters)
         if not graph.outputs.keys() & {"logits", "hidden"}:
             # A graph holds only what its outputs need, and every layer must run to fill its memory.
             graph = self.description.graph("outputs", taps, logits, adapters)
+        if head_rows and logits and self.description.generates:
+            graph = narrowed(graph, head_rows)
         return Program(shortened(graph) if shortlist else graph, storage)
 
     def _tapped(self, taps: Iterable[int]) -> tuple[int, ...]:

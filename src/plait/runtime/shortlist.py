@@ -1,11 +1,12 @@
-"""Only the largest logits of each row, which is all that most sampling needs from a device."""
+"""Fewer logits: the largest of each row, which is all that most sampling needs, or the first, for a drafter."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from plait.graph.graph import Graph
-from plait.graph.ops import Largest
+from plait.graph.ops import Largest, Linear
+from plait.models.rows import cut
 from plait.runtime.execute import Result
 
 SHORTLIST = 128
@@ -14,6 +15,16 @@ SHORTLIST = 128
 def shortened(graph: Graph) -> Graph:
     logits = graph.outputs["logits"]
     return Graph({**graph.outputs, "logits": Largest(logits, min(SHORTLIST, logits.width))}, graph.effects)
+
+
+def narrowed(graph: Graph, rows: int) -> Graph:
+    """With the first `rows` rows of the output head, so that the others are never read."""
+    head = graph.outputs["logits"]
+    while not isinstance(head, Linear):
+        head = head.inputs[0]
+    if rows >= head.width:
+        return graph
+    return graph.substituted(head, Linear(head.x, cut(head.weight, 0, rows), head.bias and cut(head.bias, 0, rows)))
 
 
 def unpacked(result: Result) -> Result:
