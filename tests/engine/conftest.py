@@ -6,12 +6,14 @@ import plait
 
 
 @pytest.fixture
-def load(tiny):
+def load(tiny, request):
     """Loads tiny models, and closes them after the test."""
     models = []
+    # Guesses depend on the clock, so a test that counts rows or steps has none unless it asks.
+    usual = {"speculate": False} if "steps" in request.fixturenames else {}
 
     def load(name="llama", **settings):
-        models.append(plait.load(tiny(name).folder, **settings))
+        models.append(plait.load(tiny(name).folder, **usual | settings))
         return models[-1]
 
     yield load

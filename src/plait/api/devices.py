@@ -126,8 +126,12 @@ class Devices:
             backend.cache_experts([stack for stack in graph.expert_stacks if stack.name in part.cached], part.budget)
         return backend
 
+    @property
+    def uses_gpu(self) -> bool:
+        return any(backend.remote for backend in self._used)
+
     def for_encoder(self, tensors: Iterable[Tensor]) -> Backend:
-        """The first of the model's GPUs that has room for a vision encoder, or else the CPU."""
+        """The first of the model's GPUs that has room for a vision encoder or a draft, or else the CPU."""
         if gpus := [backend for backend in self._used if backend.remote]:
             from plait.backends.cuda.weights import packed_bytes
 

@@ -1,44 +1,105 @@
 """From `load`'s arguments about speculation to drafters. A file's architecture decides its kind."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+import os
+from typing import Literal
 
+from plait.api.devices import Devices
+from plait.api.model import read_tokenizer
 from plait.backends.base import Backend
 from plait.engine.speculation.drafter import Drafter
-from plait.formats import Checkpoint
-from plait.graph.state import State
-from plait.models import Description
-from plait.models.weights import Recode
-from plait.quant.tensor import Tensor
+from plait.engine.speculation.lookup import Lookup
+from plait.engine.speculation.loop import Speculation
+from plait.errors import InputError, UnsupportedError
+from plait.formats import Checkpoint, open_checkpoint
+from plait.graph.state import KV_TYPES, Paged
+from plait.models import Description, describe
+from plait.runtime.capacity import row_bytes
+from plait.runtime.checks import whole
 from plait.runtime.context import Context
+from plait.text.tokenizer import Tokenizer
+
+Speculate = bool | Literal["draft"] | None
+
+USUAL_GUESSES = 16
+MOST_GUESSES = 64
+# Relatives often differ by a few added tokens.
+MOST_EXTRA_TOKENS = 128
 
 
-class Target(NamedTuple):
-    """The model to draft for. Its weights are loaded."""
+class Drafters:
+    """Building one checks the arguments and opens the draft's file, so that a mistake shows before any weight loads."""
 
-    checkpoint: Checkpoint
-    description: Description
-    backend: Backend
-    recode: Recode | None  # what `quant=` does to its weights
-    backend_for: Callable[[Iterable[Tensor]], Backend]  # one of its devices, with room for these too
+    def __init__(
+        self, draft: str | os.PathLike[str] | None, speculate: Speculate, draft_max: int | None, draft_min: int
+    ) -> None:
+        if not (speculate is None or isinstance(speculate, bool) or speculate == "draft"):
+            raise InputError(f'speculate must be True, False, "draft" or None, not {speculate!r}')
+        self._least = whole("draft_min", draft_min, 0, MOST_GUESSES)
+        most = max(USUAL_GUESSES, self._least) if draft_max is None else draft_max
+        self._most = whole("draft_max", most, self._least, MOST_GUESSES)
+        self._on = speculate is not False and self._most > 0
+        self._looks_up = speculate != "draft"
+        self._repeatable = speculate is not None or draft is not None or self._least > 0
+        self._file = open_checkpoint(draft) if self._on and draft is not None else None
+        self._small: Description | None = None
+        self._backend: Backend | None = None
+        self.share = 1.0  # of free memory, for the engine's context; a small model's context takes the rest
+
+    def describe(self, checkpoint: Checkpoint, description: Description) -> Description:
+        """Check that the draft fits the model, and give the model as it is to be loaded."""
+        if (file := self._file) is None:
+            return description
+        if not description.generates:
+            raise UnsupportedError(f"{checkpoint.name} cannot generate text, so it takes no draft")
+        self._small = small = describe(file)
+        if not small.generates:
+            raise UnsupportedError(f"{file.name} cannot generate text, so it cannot draft")
+        if problem := _misfit(read_tokenizer(file), read_tokenizer(checkpoint)):
+            raise InputError(f"{file.name} cannot draft for {checkpoint.name}, as their vocabularies differ: {problem}")
+        self.share = max(_row_bytes(description) / (_row_bytes(description) + _row_bytes(small)), 0.5)
+        return description
+
+    def load(self, devices: Devices) -> None:
+        """A small model goes whole on one device, and shares its threads."""
+        # On a GPU a row's last bits depend on the size of its step, which would then depend on the clock.
+        self._repeatable |= not devices.uses_gpu
+        if self._small:
+            graph = self._small.graph()
+            self._backend = devices.for_encoder(graph.matrices)
+            self._backend.load(graph)
+
+    def start(self, context: Context) -> Speculation:
+        """`context` is the engine's."""
+        if not (self._on and context.description.generates):
+            return Speculation()
+        drafters: list[Drafter] = [Lookup()] if self._looks_up else []
+        if self._small and self._backend:
+            from plait.engine.speculation.small_model import SmallModel
+
+            own = Context(
+                self._small,
+                self._backend,
+                size=min(context.size, self._small.usual_size * context.sequences),
+                micro_batch=context.micro_batch,
+                sequences=context.sequences,
+            )
+            drafters.append(SmallModel(own, context.description.vocab_size))
+        return Speculation(drafters, self._most, self._least, self._repeatable)
 
 
-class Loaded(NamedTuple):
-    """A drafter's weights are loaded before the engine's context is sized, which leaves room for its `states`."""
-
-    states: Sequence[State]
-    start: Callable[[Context], Drafter]  # given the engine's context
-
-
-def own_head(target: Target) -> Loaded | None:
-    """The drafter in the model's own files, if they have one."""
-    return None
-
-
-def from_file(file: Checkpoint, target: Target) -> Loaded:
-    """The drafter that `draft=` names. Each kind imports its code only once it is chosen."""
-    return _small_model(file, target)
+def _misfit(draft: Tokenizer, target: Tokenizer) -> str | None:
+    """Control tokens may differ, as between a base model and its tuned one, and so may those that only pad."""
+    controls = {marker.id for tokenizer in (draft, target) for marker in tokenizer.vocabulary.markers.values()}
+    extra = 0
+    for token in range(max(draft.size, target.size)):
+        own, wanted = (one.vocabulary.piece(token) if token < one.size else None for one in (draft, target))
+        if own == wanted or token in controls:
+            continue
+        if own is not None and wanted is not None:
+            return f"token {token} is {own!r} in one and {wanted!r} in the other"
+        extra += 1
+    return f"{extra} tokens are in only one of them" if extra > MOST_EXTRA_TOKENS else None
 
 
-def _small_model(file: Checkpoint, target: Target) -> Loaded:
-    raise NotImplementedError
+def _row_bytes(description: Description) -> int:
+    return 1 + sum(row_bytes(state, KV_TYPES[0]) for state in description.states if isinstance(state, Paged))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from plait.api.devices import Devices
+from plait.api.drafters import Drafters, Speculate
 from plait.api.model import Model, Setup
 from plait.convert import quantizer
 from plait.convert.mixes import mix_named
@@ -27,6 +28,10 @@ def load(
     *,
     mmproj: str | os.PathLike[str] | None = None,
     image_max_tokens: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    speculate: Speculate = None,
+    draft_max: int | None = None,
+    draft_min: int = 0,
     quant: str | None = None,
     threads: int | None = None,
     device: str | Sequence[str] = "cpu",
@@ -47,6 +52,11 @@ def load(
     Args:
         mmproj: The GGUF file of a vision encoder. By default, the one beside a GGUF model or in its repository.
         image_max_tokens: The most rows that a picture becomes, for Qwen-VL and GLM-4V. By default, the model's own.
+        draft: A small model with the same vocabulary, or a drafting head, named as `source` is.
+        speculate: False for no speculation, or "draft" for no n-gram lookup. On a GPU, unless this or `draft` is
+            given, greedy and seeded answers take no guesses.
+        draft_max: The most tokens guessed for one answer in one step. By default, 16.
+        draft_min: Check this many guesses even where that seems not to pay.
         quant: A type such as "Q8_0" or "Q4_K_M", to quantize float weights as they are read. By default, none.
         threads: By default, one for each core that the process may use.
         device: "cpu", an NVIDIA GPU as "cuda" or "cuda:N", or a list of GPUs. What does not fit stays on the CPU.
@@ -78,12 +88,14 @@ def load(
     image_rows = None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1)
     mix = None if quant is None else mix_named(quant)
     devices = Devices(device, threads, gpu_layers, cpu_moe, tensor_devices, expert_cache, setup)
+    drafters = Drafters(draft, speculate, draft_max, draft_min)
     checkpoint = open_checkpoint(source, screen=recognise)
     recode = quantizer(mix.name, checkpoint, overrides) if mix else None
-    description = describe(checkpoint, recode=recode, overrides=overrides)
+    description = drafters.describe(checkpoint, describe(checkpoint, recode=recode, overrides=overrides))
     backend = devices.load(description, recoded=recode is not None)
+    drafters.load(devices)
     eyes = _eyes(checkpoint, description, devices, mmproj, quantizer(mix.for_encoders) if mix else None, image_rows)
-    return Model(checkpoint, description, backend, eyes, setup)
+    return Model(checkpoint, description, backend, eyes, drafters, setup)
 
 
 def _eyes(

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args, overload
 from weakref import WeakSet
@@ -31,6 +31,7 @@ from plait.runtime.context import Context
 from plait.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from plait.api.drafters import Drafters
     from plait.engine.chat import ChatPrompt, Prompter
     from plait.engine.grammar.matcher import Compiler
     from plait.text.chat import ChatTemplate
@@ -73,7 +74,13 @@ class Model:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, description: Description, backend: Backend, eyes: Eyes, setup: Setup
+        self,
+        checkpoint: Checkpoint,
+        description: Description,
+        backend: Backend,
+        eyes: Eyes,
+        drafters: "Drafters",
+        setup: Setup,
     ) -> None:
         self.name = checkpoint.name
         self.description = description
@@ -89,9 +96,9 @@ class Model:
         self._adapters: WeakSet[Adapter] = WeakSet()
         self._lock = threading.Lock()  # keeps a new context or adapter from slipping past `close`
         self._closed = False
-        self._context = self.context(sequences=setup.max_sequences + CACHED_SEQUENCES)
+        self._context = self._new_context(setup, setup.max_sequences + CACHED_SEQUENCES, None, drafters.share)
         self.context_size = longest_sequence(self._context)
-        self.engine = Engine(self._context, setup.max_sequences)
+        self.engine = Engine(self._context, setup.max_sequences, drafters.start(self._context))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -256,18 +263,23 @@ class Model:
         slots: int | None = None,
     ) -> Context:
         """Memory of your own, to `decode` batches in. `size` counts rows over all sequences. Defaults are `load`'s."""
-        setup = self._setup
+        given: dict[str, Any] = {"context_size": size, "micro_batch": micro_batch, "kv_type": kv_type}
+        setup = replace(self._setup, **{name: value for name, value in given.items() if value is not None})
+        return self._new_context(setup, sequences, slots)
+
+    def _new_context(self, setup: Setup, sequences: int, slots: int | None, share: float = 1.0) -> Context:
         with self._lock:
             if self._closed:
                 raise PlaitError("the model is closed")
             context = Context(
                 self.description,
                 self.backend,
-                size=setup.context_size if size is None else size,
-                micro_batch=setup.micro_batch if micro_batch is None else micro_batch,
-                kv_type=setup.kv_type if kv_type is None else kv_type,
+                size=setup.context_size,
+                micro_batch=setup.micro_batch,
+                kv_type=setup.kv_type,
                 sequences=sequences,
                 slots=slots,
+                share=share,
                 notify=None if setup.quiet else notice,
             )
             self._contexts.add(context)

@@ -40,7 +40,8 @@ def summary(reply: "Reply", model: "Model") -> str:
         f"; expert cache on {cache.tier}: {cache.budget / 2**20:,.0f} MiB, {cache.hit_rate:.0%} hits"
         for cache in model.backend.expert_caches
     )
+    guesses = f"; {usage.accepted_tokens} of {usage.drafted_tokens} guesses accepted" if usage.drafted_tokens else ""
     return (
         f"[prompt: {usage.prompt_tokens} tokens{detail and f' ({detail})'}, {reply.prompt_rate:.0f}/s; "
-        f"answer: {usage.output_tokens} tokens, {reply.output_rate:.1f}/s{caches}{ending}]"
+        f"answer: {usage.output_tokens} tokens, {reply.output_rate:.1f}/s{guesses}{caches}{ending}]"
     )

@@ -1,7 +1,7 @@
 """The flags that say how to load a model, for every command that runs one."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,9 @@ from plait.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from plait.api import Model
+
+_DRAFT = ("-md", "--model-draft", "--spec-draft-model", "-hfd", "--hf-repo-draft")
+_DRAFT_MIN = "check this many guesses whatever they cost (0)"
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -35,6 +38,13 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--rope-freq-base", type=float, metavar="X", help="default: the model's own")
     add("--yarn-orig-ctx", type=int, metavar="N", help="the length that YaRN stretches")
     add("-q", "--quiet", "--log-disable", action="store_true", help="print no progress or speed on stderr")
+    add = parser.add_argument_group("speculation").add_argument
+    add(*_DRAFT, metavar="MODEL", help="a small model with the same vocabulary, or a drafting head")
+    add("--speculate", action=BooleanOptionalAction, help="guess tokens ahead, to check many a step (default: on)")
+    add("--draft-max", "--draft", "--draft-n", "--spec-draft-n-max", type=int, metavar="N", help="guesses a step (16)")
+    add("--draft-min", "--draft-n-min", "--spec-draft-n-min", type=int, default=0, metavar="N", help=_DRAFT_MIN)
+    # llama.cpp's recipes nearly all have these. Here a draft goes on a GPU if it fits, and its odds are measured.
+    add("-ngld", "--gpu-layers-draft", "--draft-p-min", "--spec-draft-p-min", dest="draft_tuning", help=SUPPRESS)
 
 
 def _layers(text: str) -> int | None:
@@ -71,6 +81,10 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
         args.model,
         mmproj=args.mmproj,
         image_max_tokens=None if args.image_max_tokens in (0, -1) else args.image_max_tokens,
+        draft=args.model_draft,
+        speculate=args.speculate,
+        draft_max=args.draft_max,
+        draft_min=args.draft_min,
         quant=args.quant,
         threads=None if args.threads in (0, -1) else args.threads,
         device=args.device,

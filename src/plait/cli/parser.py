@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
             ):
                 kept[-1] += f":{argument}"
                 continue
-            # argparse would read an unknown -md as -m with the value "d".
+            # argparse would read an unknown -mu as -m with the value "u".
             flag = _FLAG.match(argument)
             if flag and flag[0] not in self._option_string_actions and not _COUNT.fullmatch(argument):
                 self.error(f"{flag[0]} is not supported")

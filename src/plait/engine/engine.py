@@ -3,10 +3,10 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from time import perf_counter
 
 from plait.batch import Batch
@@ -14,9 +14,11 @@ from plait.engine.encoding import Encodings
 from plait.engine.request import Answer, Request
 from plait.engine.results import Piece
 from plait.engine.sampling.sampler import Shortlist
-from plait.engine.scheduler import Chunk, Scheduler
+from plait.engine.scheduler import Scheduler
+from plait.engine.speculation.loop import Speculation, Speculator, Turn
 from plait.errors import ContextLengthError, InputError, PlaitError
 from plait.runtime.context import Context
+from plait.runtime.execute import Result
 
 
 @dataclass
@@ -29,6 +31,9 @@ class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    drafts: int = 0  # runs of guesses that were checked
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     pauses: int = 0
     images: int = 0  # encoded, and not found in a cache
     running: int = 0
@@ -42,11 +47,14 @@ class Engine:
     So Ctrl-C never lands inside a step that others share, and an idle engine costs nothing and can be collected.
     """
 
-    def __init__(self, context: Context, max_sequences: int) -> None:
+    def __init__(self, context: Context, max_sequences: int, speculation: Speculation) -> None:
         self._context = context
         self._limit = longest_sequence(context)
         self._vocab_size = context.description.vocab_size
-        self._scheduler: Scheduler[Answer] = Scheduler(context, max_sequences, context.accelerated)
+        self._scheduler: Scheduler[Answer] = Scheduler(
+            context, max_sequences, context.accelerated, speculation.drafters
+        )
+        self._speculator = Speculator(speculation, context, self._scheduler)
         self._answers: dict[Request, list[Answer]] = {}  # the unfinished ones
         self._counters = Counters()
         self._encodings = Encodings()
@@ -102,6 +110,7 @@ class Engine:
             self._closed = True
         with self._working:
             self._context.close()
+            self._speculator.close()
             self._encodings.forget()
 
     def _work(self) -> None:
@@ -143,7 +152,7 @@ class Engine:
         """While there are both steps to run and pictures to encode, each gets half of the time."""
         started = perf_counter()
         if chunks := self._scheduler.plan():
-            self._step(chunks)
+            self._step(self._speculator.turns(chunks))
         stepped = perf_counter()
         self._owed -= stepped - started
         if self._owed <= 0 or not chunks:
@@ -168,38 +177,61 @@ class Engine:
                         sight.rows = outcome
         return bool(lacking)
 
-    def _step(self, chunks: Sequence[Chunk[Answer]]) -> None:
-        batch = Batch()
+    def _step(self, turns: Sequence[Turn]) -> None:
+        batch, started = Batch(), perf_counter()
         outputs = []
-        for answer, rows in chunks:
-            outputs.append(answer.add_rows(batch, rows))
-            self._note_start(answer)
-        shortlist = self._context.shortlists and all(answer.takes_shortlist for answer, _ in chunks)
+        for turn in turns:
+            outputs.append(turn.answer.add_rows(batch, turn.rows) + len(turn.guesses))
+            if turn.guesses:
+                turn.answer.add_guesses(batch, turn.guesses)
+            self._note_start(turn.answer)
+        shortlist = self._context.shortlists and all(turn.answer.takes_shortlist for turn in turns)
         try:
             result = self._context.decode(batch, shortlist=shortlist)
         except Exception as error:
-            self._isolate(chunks, error)
+            self._isolate(turns, error)
             return
-        assert result.logits is not None
+        seconds = perf_counter() - started
         self._counters.steps += 1
-        self._counters.pages = self._context.pages_held
-        for answer, rows in chunks:
-            answer.stored += rows
-            self._counters.rows += rows
-        pieces = []
-        for (answer, _), count, end in zip(chunks, outputs, accumulate(outputs), strict=True):
+        self._counters.rows += batch.rows
+        pieces: list[tuple[Answer, Piece]] = []
+        failures = []
+        for turn, count, end in zip(turns, outputs, accumulate(outputs), strict=True):
             try:
-                if answer.scored_from is not None:
-                    answer.request.score(result.logits[end - count : end], answer.stored - count)
-                if not answer.pending:
-                    listed = None if result.tokens is None else Shortlist(result.tokens[end - 1], self._vocab_size)
-                    pieces.append((answer, answer.extend(result.logits[end - 1], listed)))
+                for piece in self._pieces(turn, result, range(end - count, end)):
+                    pieces.append((turn.answer, piece))
             except Exception as error:
-                self._conclude(answer.request, error)
+                failures.append((turn.answer.request, error))
+        # Before any sequence can become a cache entry.
+        self._speculator.settle(turns, seconds)
+        self._counters.pages = self._context.pages_held
         self._counters.output_tokens += len(pieces)
         # Last of all, so that the threads this wakes get the GIL while the next step runs without it.
         for answer, piece in pieces:
             self._deliver(answer, piece)
+        for request, failure in failures:
+            self._conclude(request, failure)
+
+    def _pieces(self, turn: Turn, result: Result, outputs: range) -> Iterator[Piece]:
+        """Choose tokens just as without guesses. Each that matches its guess finds the next logits already made."""
+        answer, request, guesses = turn.answer, turn.answer.request, turn.guesses
+        assert result.logits is not None
+        answer.stored += turn.rows
+        if answer.scored_from is not None:
+            request.score(result.logits[outputs.start : outputs.stop], answer.stored - len(outputs))
+        if answer.pending:
+            return
+        request.drafted_tokens += len(guesses)
+        self._counters.drafted_tokens += len(guesses)
+        self._counters.drafts += bool(guesses)
+        for row, guess in zip_longest(outputs[-1 - len(guesses) :], guesses):
+            listed = None if result.tokens is None else Shortlist(result.tokens[row], self._vocab_size)
+            yield (piece := answer.extend(result.logits[row], listed))
+            if piece.finish_reason or piece.tokens != [guess]:
+                return
+            answer.stored += 1
+            request.accepted_tokens += 1
+            self._counters.accepted_tokens += 1
 
     def _note_start(self, answer: Answer) -> None:
         if answer.request.started_at is not None:
@@ -209,14 +241,15 @@ class Engine:
         self._counters.prompt_tokens += len(answer.prompt)
         self._counters.cached_tokens += answer.stored
 
-    def _isolate(self, chunks: Sequence[Chunk[Answer]], error: Exception) -> None:
-        """A failed step changes nothing, so its parts can be tried alone to find who is to blame."""
-        if len(chunks) == 1:
-            self._conclude(chunks[0].task.request, error)
+    def _isolate(self, turns: Sequence[Turn], error: Exception) -> None:
+        """A failed step changes nothing, so its parts can be tried alone, with no guesses, to find who is to blame."""
+        self._speculator.abandon()
+        if len(turns) == 1 and not turns[0].guesses:
+            self._conclude(turns[0].answer.request, error)
             return
-        for chunk in chunks:
-            if not chunk.task.request.done:
-                self._step([chunk])
+        for turn in turns:
+            if not turn.answer.request.done:
+                self._step([replace(turn, guesses=())])
 
     def _deliver(self, answer: Answer, piece: Piece) -> None:
         request = answer.request

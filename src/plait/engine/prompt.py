@@ -63,12 +63,13 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def row_tokens(self) -> list[int | None]:
+    def row_tokens(self, start: int = 0, stop: int | None = None) -> list[int | None]:
         """Each row's token, or None for an embedding."""
-        tokens: list[int | None] = [None] * len(self)
+        stop = len(self) if stop is None else stop
+        tokens: list[int | None] = [None] * (stop - start)
         for row, run in self._runs:
-            if isinstance(run, Span) and run.tokens:
-                tokens[row : row + run.rows] = run.tokens
+            if isinstance(run, Span) and run.tokens and (low := max(row, start)) < (high := min(row + run.rows, stop)):
+                tokens[low - start : high - start] = run.tokens[low - row : high - row]
         return tokens
 
     def unencoded(self, start: int) -> dict[Sight, int]:

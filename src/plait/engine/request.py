@@ -63,6 +63,8 @@ class Request:
         self.cached_tokens = 0
         self.output_tokens = 0
         self.reasoning_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self.submitted_at = 0.0
         self.started_at: float | None = None
         self.first_token_at: float | None = None
@@ -77,9 +79,8 @@ class Request:
         started = self.started_at or self.submitted_at
         first = self.first_token_at or started
         timings = Timings(started - self.submitted_at, first - started, max(self.last_token_at - first, 0.0))
-        usage = Usage(
-            len(self.prompt), self.cached_tokens, self.output_tokens, self.reasoning_tokens, self.prompt.image_rows
-        )
+        counts = self.cached_tokens, self.output_tokens, self.reasoning_tokens, self.prompt.image_rows
+        usage = Usage(len(self.prompt), *counts, self.drafted_tokens, self.accepted_tokens)
         return Reply(choices, usage, timings, self.prompt_logprobs)
 
     def score(self, logits: Logits, start: int) -> None:
@@ -124,11 +125,11 @@ class Answer(Task):
         may_end = not (options.ignore_eos or self._grammar or options.logit_bias.get(tokenizer.eos or 0) == -np.inf)
         infill = Infill(tokenizer.token_bytes, tokenizer.end_tokens, tokenizer.eos if may_end else None)
         adjusting = adjusters(options, request.prompt.tokens, banned, tokenizer.token_bytes)
-        self._sampler = Sampler(options, adjusting, index, self._grammar, infill)
+        self.sampler = Sampler(options, adjusting, index, self._grammar, infill)
         scored = options.logprobs is not None or options.prompt_logprobs is not None
         self._reader = reader = request.reader() if request.reader else None
         self.takes_shortlist = (
-            not scored and not (reader and reader.budget is not None) and self._sampler.depth < SHORTLIST
+            not scored and not (reader and reader.budget is not None) and self.sampler.depth < SHORTLIST
         )
         # A grammar has matched the first token's space too, so it must stay.
         self._decoder = tokenizer.decoder(
@@ -153,6 +154,17 @@ class Answer(Task):
         missing = self.request.prompt.unencoded(self.stored)
         return min(missing.values()) if missing else None
 
+    @property
+    def most_guesses(self) -> int:
+        """The guesses that the next step could use. It gives one token more than it checks."""
+        left, most = self._limit - self.stored, self.request.options.max_tokens
+        return (left if most is None else min(left, most - len(self.output))) - 1
+
+    def row_tokens(self, start: int, stop: int) -> Sequence[int | None]:
+        rows = len(self.prompt)
+        generated = self.output[max(start - rows, 0) : max(stop - rows, 0)]
+        return [*self.request.prompt.row_tokens(start, min(stop, rows)), *generated] if start < rows else generated
+
     def uncut(self, rows: int) -> int:
         return self.request.prompt.uncut(self.stored, self.stored + rows) - self.stored
 
@@ -174,6 +186,10 @@ class Answer(Task):
             batch.add(tokens, seq=self.seq, outputs="last" if output else "none", snapshots=snapshots, adapters=mix)
         return int(output)
 
+    def add_guesses(self, batch: Batch, guesses: Sequence[int]) -> None:
+        mix = self.request.prompt.adaptation.last
+        batch.add(guesses, seq=self.seq, outputs="all", snapshots="all", adapters=mix)
+
     def extend(self, logits: Logits, shortlist: Shortlist | None = None) -> Piece:
         """Choose the next token."""
         request, options = self.request, self.request.options
@@ -181,7 +197,7 @@ class Answer(Task):
         request.first_token_at = request.first_token_at or request.last_token_at
         if options.max_tokens == 0:
             return self.end("length")
-        token = self._sampler.pick(self._within_budget(logits) if self._reader else logits, shortlist)
+        token = self.sampler.pick(self._within_budget(logits) if self._reader else logits, shortlist)
         request.output_tokens += 1
         if token in self._end_tokens:
             if options.logprobs is not None:

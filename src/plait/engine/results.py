@@ -1,6 +1,6 @@
 """What generating gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 # "stop": an end token or a stop string. "length": max_tokens. "context": the context is full.
@@ -49,6 +49,9 @@ class Usage:
     output_tokens: int  # over all answers, end tokens included
     reasoning_tokens: int = 0  # of those, the ones that were reasoning
     image_tokens: int = 0  # of the prompt's, the rows of pictures
+    # Guesses that speculation checked, and those that were right. They depend on timing, so `==` leaves them out.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

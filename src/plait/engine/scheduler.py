@@ -34,6 +34,13 @@ class Memory(Protocol):
     def remove(self, seq: int, /) -> None: ...
 
 
+class Follower(Protocol):
+    """Keeps something of its own for each sequence."""
+
+    def copy(self, source: int, target: int, end: int, /) -> None: ...
+    def remove(self, seq: int, /) -> None: ...
+
+
 class Task:
     """One sequence to extend. The caller of a step moves `stored` on, and adds to `output` once nothing is pending.
 
@@ -94,9 +101,12 @@ class Scheduler(Generic[T]):
     only from a sequence's end or from a snapshot, so there a hit replays the rows since the nearest.
     """
 
-    def __init__(self, memory: Memory, max_running: int, accelerated: bool = False) -> None:
+    def __init__(
+        self, memory: Memory, max_running: int, accelerated: bool = False, followers: Sequence[Follower] = ()
+    ) -> None:
         assert max_running < memory.sequences, "a hit needs one sequence to copy from"
         self._memory = memory
+        self._holders: Sequence[Follower] = (memory, *followers)
         self._max_running = max_running
         self._shared_rows = SHARED_GPU_STEP_ROWS if accelerated else SHARED_STEP_ROWS
         self._index = PrefixIndex()  # cache entries by what they hold, running tasks by what they started with
@@ -127,6 +137,11 @@ class Scheduler(Generic[T]):
             self.pauses += 1
             self._send_back(next(reversed(self.running.values())))
 
+    def make_room(self, chunks: Sequence[Chunk[T]], guesses: Mapping[int, int], cut: bool) -> bool:
+        """Drop cache entries until sequences fit so many more rows; with `cut`, and a snapshot on each side of each."""
+        longer = [Chunk(task, rows + guesses.get(task.seq, 0)) for task, rows in chunks]
+        return self._make_room(longer, sum(guesses.values()) + len(guesses) if cut else 0)
+
     def _admit(self) -> None:
         for task in list(islice(self.waiting, self._max_running - len(self.running))):
             if not self._start(task) or len(self.running) == 1:
@@ -152,7 +167,8 @@ class Scheduler(Generic[T]):
         task.seq = self._unused.pop()
         task.stored = ready if source in self._index else 0
         if task.stored:
-            self._memory.copy(source, task.seq, task.stored)
+            for holder in self._holders:
+                holder.copy(source, task.seq, task.stored)
             if source not in self.running and task.stored == self._index.length(source):
                 self._drop(source)  # the task now holds all that it did
         del self.waiting[task]
@@ -209,9 +225,9 @@ class Scheduler(Generic[T]):
                 chunks.append(Chunk(task, task.uncut(own + extra)))
         return chunks
 
-    def _make_room(self, chunks: Sequence[Chunk[T]]) -> bool:
+    def _make_room(self, chunks: Sequence[Chunk[T]], passing: int = 0) -> bool:
         rows = {task.seq: count for task, count in chunks}
-        snapshots = sum(len(task.due(count)) for task, count in chunks) if self._memory.snapshots else 0
+        snapshots = passing + sum(len(task.due(count)) for task, count in chunks) if self._memory.snapshots else 0
         while not self._memory.fits(rows, snapshots):
             if not self._evict():
                 return False
@@ -240,5 +256,6 @@ class Scheduler(Generic[T]):
 
     def _drop(self, seq: int) -> None:
         self._index.discard(seq)
-        self._memory.remove(seq)
+        for holder in self._holders:
+            holder.remove(seq)
         self._unused.append(seq)

@@ -66,6 +66,8 @@ class Generation:
             sum(reply.usage.output_tokens for reply in replies),
             sum(reply.usage.reasoning_tokens for reply in replies),
             sum(reply.usage.image_tokens for reply in replies),
+            sum(reply.usage.drafted_tokens for reply in replies),
+            sum(reply.usage.accepted_tokens for reply in replies),
         )
         timings = Timings(
             min(reply.timings.queue_seconds for reply in replies),
@@ -103,4 +105,6 @@ def timings(reply: Reply) -> dict[str, Any]:
         found[f"{name}_ms"] = seconds * 1000
         found[f"{name}_per_token_ms"] = 1000 / rate if rate else 0.0
         found[f"{name}_per_second"] = rate
+    if usage.drafted_tokens:
+        found |= {"draft_n": usage.drafted_tokens, "draft_n_accepted": usage.accepted_tokens}
     return found

@@ -59,6 +59,12 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("llamacpp:prompt_tokens", "Prompt tokens that were not cached.", computed)
         yield CounterMetricFamily("llamacpp:tokens_predicted", "Tokens generated.", now.output_tokens)
         yield CounterMetricFamily("llamacpp:n_decode", "Steps run.", now.steps)
+        for name, meaning, count in (
+            ("drafts", "Runs of guesses that were checked.", now.drafts),
+            ("draft_tokens", "Guesses that were checked.", now.drafted_tokens),
+            ("accepted_tokens", "Guesses that were right.", now.accepted_tokens),
+        ):
+            yield CounterMetricFamily(f"llamacpp:spec_decode_num_{name}", meaning, count)
         yield GaugeMetricFamily("llamacpp:requests_processing", "Answers being generated.", now.running)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Answers waiting for their turn.", now.waiting)
         yield GaugeMetricFamily("plait:pages", "Pages of memory held by answers and the prefix cache.", now.pages)

@@ -27,6 +27,9 @@ MOST_ASKED = 128
 # and for as long as it allows about one in this many. Where it allows fewer, its whole mask is cheap.
 ASKED_PER_ALLOWED = 8
 
+# A drafter's choice is made among this many of its likeliest tokens.
+FORESEEN = 24
+
 Rule = tuple[Callable[[Logits, Any], Positions], float]
 
 
@@ -103,6 +106,23 @@ class Sampler:
             self._grammar.accept(token)
         return token
 
+    @property
+    def repeatable(self) -> bool:
+        return self._greedy or self._options.seed is not None
+
+    def foresee(self, logits: Logits, tokens: Positions | None, ahead: int) -> tuple[int, float]:
+        """What `pick` might choose after `ahead` more tokens, from a drafter's logits, and its probability in those.
+
+        It draws the same random number, so the two agree far more often than two independent draws would.
+        """
+        best = np.sort(filters.top_k(logits, FORESEEN))
+        if not len(best) or not np.isfinite(logits := logits[best]).all():
+            return 0, 0.0
+        plain = self._greedy or self._options.mirostat or "infill" in self._steps
+        at = int(logits.argmax()) if plain else self._truncated(logits, None, ahead)
+        weights = np.exp(logits - logits.max())
+        return int(best[at] if tokens is None else tokens[best[at]]), float(weights[at] / weights.sum())
+
     def _allowed(self, grammar: "Matcher", logits: Logits, likeliest: int) -> Positions:
         """Allowed tokens, ascending: enough of the likeliest that the choice is the same as among all."""
         if self._kept == 1 and grammar.allows(likeliest):
@@ -128,7 +148,7 @@ class Sampler:
             adjuster.apply(whole)
         return whole if shortlist is None else whole[shortlist.tokens]
 
-    def _truncated(self, logits: Logits, tokens: Positions | None) -> int:
+    def _truncated(self, logits: Logits, tokens: Positions | None, ahead: int = 0) -> int:
         """`tokens` are those that the logits are for, if not all."""
         options, temperature = self._options, 1.0
         for step in self._steps:
@@ -137,7 +157,7 @@ class Sampler:
                 if self._cold:
                     break
                 continue
-            if step == "xtc" and self._uniform("xtc") >= options.xtc_probability:
+            if step == "xtc" and self._uniform("xtc", ahead) >= options.xtc_probability:
                 continue
             if temperature != 1:
                 logits, temperature = (logits - logits.max()) / temperature, 1.0
@@ -154,7 +174,7 @@ class Sampler:
         if temperature < COLDEST:
             position = int(logits.argmax())
         else:
-            position = draw(np.exp((logits - logits.max()) / temperature), self._uniform("token"))
+            position = draw(np.exp((logits - logits.max()) / temperature), self._uniform("token", ahead))
         return position if tokens is None else int(tokens[position])
 
     def _mirostat(self, logits: Logits) -> int:
@@ -167,8 +187,8 @@ class Sampler:
         self._max_surprise -= options.mirostat_eta * (surprise - options.mirostat_tau)
         return int(tokens[position])
 
-    def _uniform(self, purpose: str) -> float:
-        key = f"{self._seed} {self._choice} {self._count} {purpose}".encode()
+    def _uniform(self, purpose: str, ahead: int = 0) -> float:
+        key = f"{self._seed} {self._choice} {self._count + ahead} {purpose}".encode()
         return (int.from_bytes(blake2b(key, digest_size=8).digest()) >> 12) / 2**52
 
 

@@ -1,0 +1,69 @@
+"""What more rows in a step cost, learned from the steps that run."""
+
+import math
+
+import numpy as np
+
+# The curve is kept at these numbers of rows, and is straight between them.
+KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256, 512)
+# Before anything is measured, each further row is taken to add this share of a one-row step.
+CPU_ROW = 0.15
+GPU_ROW = 0.02
+# The spread of the logarithm of the ratio of two like steps, and the most spreads that one surprise counts for.
+NOISE = 0.15
+OUTLIER = 2.0
+# The share by which each step moves the curve back to its start, so that a size that was dear once is tried again.
+FADING = 0.001
+
+
+class Costs:
+    """A Kalman filter on the curve's logarithm.
+
+    It is fed only the ratio of neighbouring steps, which cancels the context's length and the machine's other load.
+    Routed experts and cache misses need no model: they make the curve steeper.
+    """
+
+    def __init__(self, accelerated: bool) -> None:
+        rows = np.array(KNOTS, float)
+        self._prior = np.log1p((rows - 1) * (GPU_ROW if accelerated else CPU_ROW))
+        size = np.log(rows)
+        # The whole curve may be steeper, it may bend, and a kernel's tile may put a step in it.
+        self._doubt = 0.03 * np.outer(size, size) + 0.02 * np.minimum.outer(size, size) + 0.002 * np.diag(size > 0)
+        self._curve, self._covariance = self._prior, self._doubt
+        self._weights = np.array([np.interp(np.arange(KNOTS[-1] + 1), rows, knot) for knot in np.eye(len(rows))]).T
+        self._table = self._tabulated()
+        self._last = (0, 0, 0.0)
+        self._steps = 0  # since the curve was last changed
+        self.unit = 0.0  # seconds of a one-row step, lately
+
+    def of(self, rows: int) -> float:
+        """A step's time, in one-row steps."""
+        return self._table[rows] if rows <= KNOTS[-1] else self._table[-1] * rows / KNOTS[-1]
+
+    def record(self, sequences: int, rows: int, seconds: float) -> None:
+        (before, other, took), self._last = self._last, (sequences, rows, seconds)
+        unit = seconds / self.of(rows)
+        # A step may stall to compile, but none is quick by accident.
+        self.unit = min(unit, 1.1 * self.unit) if before == sequences else unit
+        self._steps += 1
+        if before == sequences and rows != other and max(rows, other) <= KNOTS[-1]:
+            self._learn(rows, other, math.log(seconds / took))
+        elif self._steps * FADING > 0.1:
+            self._learn(rows=1, other=1, ratio=0.0)
+
+    def _learn(self, rows: int, other: int, ratio: float) -> None:
+        faded, self._steps = self._steps * FADING, 0
+        curve = self._curve + faded * (self._prior - self._curve)
+        covariance = self._covariance + faded * (self._doubt - self._covariance)
+        change = self._weights[rows] - self._weights[other]
+        shared = covariance @ change
+        variance = float(change @ shared) + NOISE**2
+        bound = OUTLIER * math.sqrt(variance)
+        surprise = min(max(ratio - float(change @ curve), -bound), bound)
+        self._curve = curve + shared * (surprise / variance)
+        self._covariance = covariance - np.outer(shared, shared / variance)
+        self._table = self._tabulated()
+
+    def _tabulated(self) -> list[float]:
+        table: list[float] = np.maximum.accumulate(np.exp(self._weights @ self._curve)).tolist()
+        return table
