@@ -108,3 +108,16 @@ def test_bench(command, llama):
     assert len(result["generation"]["tokens_per_second"]) == 2
     assert command("bench", llama, "-p", "0", "-n", "2").out.splitlines()[1].startswith("generation")
     assert command("bench", llama, "-q").refused("640")
+
+
+def test_bench_profile(command, llama):
+    flags = ("bench", llama, "-p", "20", "-n", "5", "-r", "1", "-np", "2", "--profile")
+    result = json.loads(command(*flags, "--json").out)
+    prompt, generation = ({(x["op"], x["kernel"]): x for x in result[n]["profile"]} for n in ("prompt", "generation"))
+    query = next(key for key in prompt if key[0].startswith("Linear attn_q"))
+    assert generation[query]["bytes"] == 5 * prompt[query]["bytes"] > 0
+    assert 4 * generation[query]["macs"] == prompt[query]["macs"] > 0
+    attend = ("Attend", "attend")
+    assert generation[attend]["macs"] * sum(range(1, 21)) == prompt[attend]["macs"] * sum(range(21, 26)) > 0
+    assert all(generation[key]["seconds"] > 0 for key in (query, attend, ("Python", ""), ("Waiting", "")))
+    assert command(*flags).out.count("Total") == 2
