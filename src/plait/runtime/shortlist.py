@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plait.graph.graph import Graph
 from plait.graph.ops import Largest, Linear
@@ -25,6 +26,14 @@ def narrowed(graph: Graph, rows: int) -> Graph:
     if rows >= head.width:
         return graph
     return graph.substituted(head, Linear(head.x, cut(head.weight, 0, rows), head.bias and cut(head.bias, 0, rows)))
+
+
+def renumbered(result: Result, tokens: NDArray[np.intp] | None) -> Result:
+    """For a head whose columns stand for `tokens`, if any are given."""
+    if tokens is None or result.logits is None:
+        return result
+    whole = result.tokens is None
+    return replace(result, tokens=np.broadcast_to(tokens, result.logits.shape) if whole else tokens[result.tokens])
 
 
 def unpacked(result: Result) -> Result:
