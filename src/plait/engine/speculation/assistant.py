@@ -10,8 +10,6 @@ from plait.runtime.context import Context
 
 
 class AssistantDrafter(Drafter):
-    name = "gemma4-assistant"
-
     def __init__(self, context: Context) -> None:
         self._context = context
 

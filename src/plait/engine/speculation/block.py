@@ -14,7 +14,7 @@ class BlockDrafter(Drafter):
 
     def __init__(self, context: Context, head: Head) -> None:
         self._context, self._head = context, head
-        self.name, self.longest = head.kind, head.block - 1
+        self.longest = head.block - 1
 
     def draft(self, drafts: Sequence[Draft]) -> Generator[None, None, None]:
         batch, head = Batch(), self._head

@@ -89,11 +89,11 @@ class DFlash:
         require_fit(mask < size, f"its mask is token {mask}, and this model has {size} tokens")
         self._ends.check(target)
         return Head(
+            "dflash",
             self._follow,
             [self._draft(target)],
             fingerprint,
             reads_hidden=target.layers in self._layers,
-            kind="dflash",
             tokens=self._ends.tokens,
             block=self._block,
             mask_token=mask,

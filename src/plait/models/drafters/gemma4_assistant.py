@@ -90,5 +90,5 @@ class Assistant:
         # Every guess is made in one row, so the first reads the target's state and the others the row's own.
         drafts = [self._draft(target, blocks, back) for back in (1, 0)]
         return Head(
-            lambda seen: [shelve(seen.hidden, self._shelf)], drafts, fingerprint, blind=True, kind="gemma4-assistant"
+            "gemma4-assistant", lambda seen: [shelve(seen.hidden, self._shelf)], drafts, fingerprint, blind=True
         )
