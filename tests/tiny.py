@@ -56,17 +56,12 @@ def _word_piece_tokenizer():
     return backend, special
 
 
-def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB", **config):
-    """Save a recipe's model and a tokenizer. The model comes back in float32, with the weights that were saved."""
+def randomise(model, seed):
+    """Returns the weights by name."""
     import torch
-    import transformers
 
-    transformers.logging.disable_progress_bar()
-    class_name, settings, *adjustments = VISION[name].model if name in VISION else RECIPES[name]
-    kind = getattr(transformers, class_name)
-    model = kind(kind.config_class(**copy.deepcopy(settings | config), attn_implementation="eager")).eval()
     model.requires_grad_(False)
-    generator = torch.Generator().manual_seed(SEEDS.get(name, 0) if seed is None else seed)
+    generator = torch.Generator().manual_seed(seed)
     # Some weights, such as a router's selection bias, are buffers.
     stored = {label: buffer for label, buffer in model.named_buffers() if label in model.state_dict()}
     weights = dict(model.named_parameters()) | {label: x for label, x in stored.items() if x.is_floating_point()}
@@ -76,6 +71,19 @@ def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB",
             weight.copy_(0.3 * noise + (not label.endswith("bias")))
         else:
             weight.copy_(noise * (0.5 if "embed" in label else weight.shape[-1] ** -0.5))
+    return weights
+
+
+def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB", **config):
+    """Save a recipe's model and a tokenizer. The model comes back in float32, with the weights that were saved."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    class_name, settings, *adjustments = VISION[name].model if name in VISION else RECIPES[name]
+    kind = getattr(transformers, class_name)
+    model = kind(kind.config_class(**copy.deepcopy(settings | config), attn_implementation="eager")).eval()
+    weights = randomise(model, SEEDS.get(name, 0) if seed is None else seed)
     for adjust in adjustments:
         adjust(model)
     copy.deepcopy(model).to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
