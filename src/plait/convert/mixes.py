@@ -31,7 +31,9 @@ HEAD = "output.weight"
 # The matrices that make attention's values.
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
 # For rows that are no whole number of 256-weight blocks.
-_FALLBACKS = MappingProxyType({Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, IQ4_XS: IQ4_NL})
+_FALLBACKS: Mapping[Layout, Layout] = MappingProxyType(
+    {Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, IQ4_XS: IQ4_NL}
+)
 
 
 def _layer(name: str) -> int:
@@ -61,20 +63,20 @@ class Shape(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A matrix is number `index` of `count` of its kind. `guided` says that there is an importance matrix."""
+    """A matrix is number `rank` of `total` of its kind. `guided` says that there is an importance matrix."""
 
-    index: int
-    count: int
+    rank: int
+    total: int
     grouped: bool
     guided: bool
 
     def in_first(self, share: int) -> bool:
-        return self.index < self.count // share
+        return self.rank < self.total // share
 
     @property
     def favoured(self) -> bool:
         """The first and last eighths, and every third between."""
-        return self.in_first(8) or self.index >= 7 * self.count // 8 or (self.index - self.count // 8) % 3 == 2
+        return self.in_first(8) or self.rank >= 7 * self.total // 8 or (self.rank - self.total // 8) % 3 == 2
 
 
 # A wider type for a matrix, or None for the mix's own.
@@ -112,8 +114,8 @@ class Mix(NamedTuple):
         if shape.experts == 8 and name.endswith((*_VALUES, "attn_k.weight")):
             return Q8_0
         if name.endswith(_VALUES):
-            rank = sum(layer < place.index for layer in shape.value_layers)
-            wanted = self.values(place._replace(index=rank, count=len(shape.value_layers))) or self.base
+            rank = sum(layer < place.rank for layer in shape.value_layers)
+            wanted = self.values(place._replace(rank=rank, total=len(shape.value_layers))) or self.base
             return Q5_K if (shape.layers, shape.grouping) == (80, 8) and wanted in (Q3_K, Q4_K) else wanted
         if name.endswith("attn_output.weight"):
             if shape.experts == 8:
@@ -145,12 +147,12 @@ MIXES = (
         "Q3_K_M",
         12,
         Q3_K,
-        _when(Q5_K, lambda at: at.index < 2, Q4_K),
+        _when(Q5_K, lambda at: at.rank < 2, Q4_K),
         _when(Q5_K, lambda at: at.in_first(16), Q4_K),
         Q4_K,
     ),
     Mix("Q3_K_L", 13, Q3_K, lambda _: Q5_K, lambda _: Q5_K, Q5_K),
-    Mix("Q4_K_S", 14, Q4_K, _when(Q5_K, lambda at: at.index < 4), _when(Q5_K, lambda at: at.in_first(8))),
+    Mix("Q4_K_S", 14, Q4_K, _when(Q5_K, lambda at: at.rank < 4), _when(Q5_K, lambda at: at.in_first(8))),
     Mix("Q4_K_M", 15, Q4_K, _FAVOURED, _FAVOURED),
     Mix("Q5_K_S", 16, Q5_K),
     Mix("Q5_K_M", 17, Q5_K, _FAVOURED, _FAVOURED),
