@@ -110,18 +110,21 @@ class Sampler:
     def repeatable(self) -> bool:
         return self._greedy or self._options.seed is not None
 
-    def foresee(self, logits: Logits, tokens: Positions | None, ahead: int) -> tuple[int, float]:
+    def foresee(self, vocab_size: int, logits: Logits, tokens: Positions | None, ahead: int) -> tuple[int, float]:
         """What `pick` might choose after `ahead` more tokens, from a drafter's logits, and its probability in those.
 
         It draws the same random number, so the two agree far more often than two independent draws would.
         """
         best = np.sort(filters.top_k(logits, FORESEEN))
-        if not len(best) or not np.isfinite(logits := logits[best]).all():
+        logits, tokens = logits[best], best if tokens is None else tokens[best]
+        if self._adjusters:
+            logits = self._adjusted(logits, Shortlist(tokens, vocab_size))
+        if not math.isfinite(peak := logits.max(initial=-np.inf)):
             return 0, 0.0
         plain = self._greedy or self._options.mirostat or "infill" in self._steps
         at = int(logits.argmax()) if plain else self._truncated(logits, None, ahead)
-        weights = np.exp(logits - logits.max())
-        return int(best[at] if tokens is None else tokens[best[at]]), float(weights[at] / weights.sum())
+        weights = np.exp(logits - peak)
+        return int(tokens[at]), float(weights[at] / weights.sum())
 
     def _allowed(self, grammar: "Matcher", logits: Logits, likeliest: int) -> Positions:
         """Allowed tokens, ascending: enough of the likeliest that the choice is the same as among all."""

@@ -45,7 +45,8 @@ class Lookup(Transcribing):
         if cursor is not None and length < LONGEST_MATCH:
             near, matched = longest_match(text, max(cursor - COPYING, 0), min(cursor + NEAR, len(text) - 1))
             if near > cursor and matched + NEAR_BONUS >= length:
-                row, length = near, matched + NEAR_BONUS
+                row = text.find(text[-matched:], max(cursor + 1 - matched, 0)) + matched
+                length = matched + NEAR_BONUS
         if length >= COPYING:
             self._cursors[seq] = row
         return row, length

@@ -96,7 +96,8 @@ class Speculator:
 
     def _blank(self, answer: Answer, longest: int) -> Draft:
         most, adapters = min(longest, self._settings.most, answer.most_guesses), answer.request.prompt.adaptation.last
-        return Draft(answer.seq, answer.stored, answer.output[-1], most, adapters, answer.sampler.foresee)
+        foresee = partial(answer.sampler.foresee, self._context.description.vocab_size)
+        return Draft(answer.seq, answer.stored, answer.output[-1], most, adapters, foresee)
 
     def _make_room(self, chunks: Sequence[Chunk[Answer]], guesses: Sequence[Sequence[int]]) -> bool:
         counts = {turn.answer.seq: len(own) for turn, own in zip(self._seated, guesses, strict=True) if own}

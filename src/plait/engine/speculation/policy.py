@@ -106,14 +106,15 @@ class Policy:
     ) -> None:
         self._sources = [Source(drafter) for drafter in drafters]
         self._costs, self._least, self._clock = costs, least, clock
+        self._cost = costs.of  # as this step is planned
         self._bets: list[list[Bet]] = []  # by seat
         self._drafting = 0.0  # seconds, in this step
         self._made = self._plain = 1.0  # lately: tokens, and those that plain steps would have made in the time
 
     def guesses(self, seats: Sequence[Seat], rows: int) -> list[list[int]]:
         """The guesses to check for each seat, in a step that has `rows` rows without them."""
-        self._bets, self._drafting = [[] for _ in seats], 0.0
-        rate = max(self._made / self._plain, 1.0) * rows / self._costs.of(rows)  # tokens in a one-row step's time
+        self._bets, self._drafting, self._cost = [[] for _ in seats], 0.0, self._costs.to_plan(rows)
+        rate = max(self._made / self._plain, 1.0) * rows / self._cost(rows)  # tokens in a one-row step's time
         for source in self._sources:
             self._run(source, seats, rows, rate)
         price = self._row_price(rows, rate)
@@ -123,7 +124,7 @@ class Policy:
         offers = [(chance, at) for at, bet in enumerate(best) if bet for chance in bet.reached[1 + counts[at] :]]
         offers.sort(reverse=True)
         gains = accumulate((chance - MARGIN for chance, _ in offers), initial=0.0)
-        profits = [gain - rate * self._costs.of(rows + count) for count, gain in enumerate(gains)]
+        profits = [gain - rate * self._cost(rows + count) for count, gain in enumerate(gains)]
         for _, at in offers[: profits.index(max(profits))]:
             counts[at] += 1
         return [bet.draft.tokens[:count] if bet else [] for bet, count in zip(best, counts, strict=True)]
@@ -146,7 +147,7 @@ class Policy:
 
     def _row_price(self, rows: int, rate: float) -> float:
         """Of the next few rows, since a kernel's tile can make one dear and those after it cheap."""
-        of = self._costs.of
+        of = self._cost
         return MARGIN + rate * min((of(rows + more) - of(rows)) / more for more in (1, 3))
 
     def _run(self, source: Source, seats: Sequence[Seat], rows: int, rate: float) -> None:
