@@ -14,6 +14,28 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafter(tiny, tmp_path_factory):
+    """drafter("eagle3") is a small random drafter, with its `target`. tests/drafters.py has the names."""
+
+    def make(name):
+        from tests.drafters import DRAFTERS
+
+        kind, target, options = DRAFTERS[name]
+        return kind(tmp_path_factory.mktemp(name), tiny(target), options)
+
+    return cache(make)
+
+
+@pytest.fixture(scope="session")
+def headed(tiny, tmp_path_factory):
+    """headed("glm4moe") is that tiny model with a random MTP head, of as many blocks as a second argument says."""
+    from tests.mtp import Headed
+
+    made = cache(lambda name, count: Headed(name, tiny(name), tmp_path_factory.mktemp(name), count))
+    return lambda name, count=1: made(name, count)
+
+
+@pytest.fixture(scope="session")
 def published():
     """published("org/repo") is a real model's checkpoint. The test is skipped if it is not cached and out of reach."""
 
