@@ -9,13 +9,14 @@ import plait
 from plait.backends.cpu.backend import CpuBackend
 from plait.cli import main
 from plait.placement.composite import Composite
-from plait.placement.needs import Needs, weights_in
+from plait.placement.needs import Needs, weights_in, with_head
 from plait.placement.placement import Device
 from plait.placement.planner import Wishes, plan
 from plait.runtime.context import Context
 from tests.adapters import random_adapter
 from tests.models.running import batch, running, tokens
 from tests.models.vision.seeing import picture
+from tests.mtp import drafted
 
 # Windows, shared keys, per-layer inputs, recurrent state, latents, experts, deepstack and an encoder.
 FAMILIES = ["gemma4-small", "qwen3next", "deepseek-v3", "gpt-oss", "qwen3vl", "bert"]
@@ -31,8 +32,10 @@ def needs_of(description):
 def split():
     backends = [CpuBackend(threads=1) for _ in range(2)]
 
-    def make(description, **wishes):
-        placement = plan(needs_of(description), [Device("one", 2**40), Device("other", 2**40)], Wishes(**wishes))
+    def make(description, needs=None, **wishes):
+        placement = plan(
+            needs or needs_of(description), [Device("one", 2**40), Device("other", 2**40)], Wishes(**wishes)
+        )
         assert placement.used == [0, 1]
         return Composite(dict(enumerate(backends)), placement)
 
@@ -165,3 +168,17 @@ def test_a_model_that_cannot_fit_is_refused_before_a_weight_is_read(tiny, monkey
     monkeypatch.setattr(CpuBackend, "load", None)
     with pytest.raises(plait.NoRoomError, match=r"need \d.* MiB of memory, and 0.25 MiB is free"):
         plait.load(tiny("gpt-oss").folder, expert_cache="200K")
+
+
+@pytest.mark.parametrize("pattern", ["token_embd|^output", r"nextn|blk\.3\.attn_v", r"blk\.3\.", r"blk\.[012]\."])
+def test_a_head_drafts_alike_wherever_its_weights_are(headed, split, pattern):
+    description, found = headed("qwen35").description, []
+    trunk, whole = weights_in(headed("qwen35").plain.description.graph()), weights_in(description.loadable())
+    needs = Needs(description.layers, with_head(trunk, whole, description.layers), description.states)
+    backend = split(description, needs, overrides=[(re.compile(pattern), 0)])
+    backend.load(description.loadable())
+    with running(description) as one:
+        for context in (one, Context(description, backend, size=64, sequences=2)):
+            context.decode(batch({"tokens": tokens(30), "outputs": "none"}))
+            found.append(drafted(context, tokens(4, 1)))
+    assert np.array_equal(*found)

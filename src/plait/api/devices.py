@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -70,7 +70,7 @@ class Devices:
         return self._gpus[number - 1] if number else self._host
 
     def load(self, description: Description, recoded: bool = False) -> Backend:
-        graph = description.graph("none" if description.generates or description.labels else "outputs")
+        graph = description.loadable()
         placement = self._plan(description, graph) if self._has_choices(graph) else None
         if recoded and placement and placement.parts[0].cached:
             problem = "quant with an expert cache in RAM would quantize an expert again at every miss"
@@ -99,17 +99,24 @@ class Devices:
         return plan(self._needs(description, graph), devices, wishes)
 
     def _needs(self, description: Description, graph: Graph) -> "Needs":
-        from plait.placement.needs import Needs, weights_in
+        from plait.placement.needs import Needs, Weight, weights_in, with_head
 
         setup, states, layers = self._setup, description.states, description.layers
+
+        def weights(packed: Callable[[Tensor], int] | None = None) -> list[Weight]:
+            whole = weights_in(graph, packed)
+            if not description.head:
+                return whole
+            return with_head(weights_in(Graph(description.graph().outputs), packed), whole, layers)
+
         if not self._gpus:
-            return Needs(layers, weights_in(graph))
+            return Needs(layers, weights())
         from plait.backends.cuda.weights import packed_bytes
 
         rows = setup.context_size or min(description.usual_size, _LEAST_ROWS)
         budget = Budget(states, kv_layout(setup.kv_type, states), description.causal, setup.micro_batch)
         room = budget.least(rows, setup.max_sequences + CACHED_SEQUENCES, _LEAST_SLOTS)
-        return Needs(layers, weights_in(graph, packed_bytes), states, room, scratch=not description.causal)
+        return Needs(layers, weights(packed_bytes), states, room, scratch=not description.causal)
 
     def _placed(self, graph: Graph, placement: "Placement") -> Backend:
         caching = [part for part in placement.parts.values() if part.cached]

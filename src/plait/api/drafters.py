@@ -4,15 +4,18 @@ import os
 from typing import Literal
 
 from plait.api.devices import Devices
-from plait.api.model import read_tokenizer
+from plait.api.model import notice, read_tokenizer
 from plait.backends.base import Backend
 from plait.engine.speculation.drafter import Drafter
 from plait.engine.speculation.lookup import Lookup
 from plait.engine.speculation.loop import Speculation
-from plait.errors import InputError, UnsupportedError
+from plait.errors import FileError, InputError, UnsupportedError
 from plait.formats import Checkpoint, open_checkpoint
 from plait.graph.state import KV_TYPES, Paged
 from plait.models import Description, describe
+from plait.models.drafters import drafter_architecture
+from plait.models.head import Head
+from plait.models.weights import Recode
 from plait.runtime.capacity import row_bytes
 from plait.runtime.checks import whole
 from plait.runtime.context import Context
@@ -45,12 +48,16 @@ class Drafters:
         self._backend: Backend | None = None
         self.share = 1.0  # of free memory, for the engine's context; a small model's context takes the rest
 
-    def describe(self, checkpoint: Checkpoint, description: Description) -> Description:
+    def describe(
+        self, checkpoint: Checkpoint, description: Description, recode: Recode | None, quiet: bool
+    ) -> Description:
         """Check that the draft fits the model, and give the model as it is to be loaded."""
         if (file := self._file) is None:
-            return description
+            return _with_own_head(description, recode, quiet) if self._on and description.skipped else description
         if not description.generates:
             raise UnsupportedError(f"{checkpoint.name} cannot generate text, so it takes no draft")
+        if head := _head_in(file, description, recode):
+            return description.with_head(head)
         self._small = small = describe(file)
         if not small.generates:
             raise UnsupportedError(f"{file.name} cannot generate text, so it cannot draft")
@@ -73,6 +80,8 @@ class Drafters:
         if not (self._on and context.description.generates):
             return Speculation()
         drafters: list[Drafter] = [Lookup()] if self._looks_up else []
+        if head := context.description.head:
+            drafters.append(_head_drafter(context, head))
         if self._small and self._backend:
             from plait.engine.speculation.small_model import SmallModel
 
@@ -85,6 +94,40 @@ class Drafters:
             )
             drafters.append(SmallModel(own, context.description.vocab_size))
         return Speculation(drafters, self._most, self._least, self._repeatable)
+
+
+def _with_own_head(description: Description, recode: Recode | None, quiet: bool) -> Description:
+    from plait.models.mtp import own_mtp
+
+    try:
+        head = own_mtp(description, recode)
+        return description.with_head(head) if head else description
+    except (FileError, UnsupportedError) as error:
+        # Nobody asked for it, and the output is the same without it.
+        if not quiet:
+            notice(f"the model's MTP head is not used: {error}")
+        return description
+
+
+def _head_in(file: Checkpoint, target: Description, recode: Recode | None) -> Head | None:
+    """None if the file is a model that runs by itself."""
+    if drafter_architecture(file):
+        from plait.models.drafters.description import trained_head
+
+        return trained_head(file, target, recode)
+    from plait.models.mtp import mtp_from
+
+    return mtp_from(file, target, recode)
+
+
+def _head_drafter(context: Context, head: Head) -> Drafter:
+    from plait.engine.speculation.assistant import AssistantDrafter
+    from plait.engine.speculation.block import BlockDrafter
+    from plait.engine.speculation.mtp import MtpDrafter
+
+    if head.block:
+        return BlockDrafter(context, head)
+    return AssistantDrafter(context) if head.blind else MtpDrafter(context)
 
 
 def _misfit(draft: Tokenizer, target: Tokenizer) -> str | None:

@@ -91,7 +91,7 @@ def load(
     drafters = Drafters(draft, speculate, draft_max, draft_min)
     checkpoint = open_checkpoint(source, screen=recognise)
     recode = quantizer(mix.name, checkpoint, overrides) if mix else None
-    description = drafters.describe(checkpoint, describe(checkpoint, recode=recode, overrides=overrides))
+    description = drafters.describe(checkpoint, describe(checkpoint, recode=recode, overrides=overrides), recode, quiet)
     backend = devices.load(description, recoded=recode is not None)
     drafters.load(devices)
     eyes = _eyes(checkpoint, description, devices, mmproj, quantizer(mix.for_encoders) if mix else None, image_rows)

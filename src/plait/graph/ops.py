@@ -219,7 +219,7 @@ class Attend(Node):
     Consecutive query heads share a key head. With `soft_cap`, a score s becomes soft_cap * tanh(s / soft_cap).
     `sinks` has one more score for each query head, which takes its share of the softmax and has no value.
     With `causal`, row i sees no j > i, whatever `Step.ends` says. With `one_sided`, the window hides only earlier rows.
-    `window` stands in for the state's. No row sees the sequence's first `skipped` rows.
+    `window` stands in for the state's. Each of a sequence's first `skipped` rows is seen by no later row.
     """
 
     queries: Node

@@ -29,7 +29,7 @@ class Draft:
         self.histories = histories
         self.pool = pool
         self.keeper = keeper
-        self._rows = rows
+        self._rows = self.rows_before = rows
         # For each page that a sequence has left, how many of its rows that sequence needs if the draft is dropped.
         self._pinned: dict[int, int] = {}
 
@@ -45,6 +45,11 @@ class Draft:
             unused = sum(PAGE - max(ends) for page, ends in tails.items() if self.pool.holders[page] == len(ends))
             self._rows = self.pool.held * PAGE - unused
         return self._rows
+
+    @property
+    def forked(self) -> bool:
+        """Whether a sequence has left a shared page."""
+        return bool(self._pinned)
 
     def branch(self) -> "Draft":
         return Draft(self.histories.copy(), self.pool, self.keeper, self._rows)
@@ -178,6 +183,16 @@ class Ledger:
             draft.keeper.commit()
         self._histories = draft.histories
         self._committed = draft
+
+    def withdraw(self, draft: Draft) -> None:
+        """Abandon a draft that has only been extended, and not advanced, without having the pools counted afresh."""
+        if draft.forked:
+            return
+        for seq, history in draft.histories.items():
+            if len(history.pages) > (held := len(self.history(seq).pages)):
+                draft.pool.release(history.pages[held:])
+        draft.pool.recycle()
+        self._committed = Draft(self._histories, draft.pool, draft.keeper, draft.rows_before)
 
     def _settled(self) -> Draft:
         if self._committed is None:

@@ -48,18 +48,17 @@ class Description:
         if kind := drafter_architecture(checkpoint):
             raise UnsupportedError(f"this is a drafter ({kind}), which cannot run alone: give it as -md or draft=")
         self._source = checkpoint
-        self._overrides = overrides = {key: value for key, value in overrides.items() if value is not None}
+        self.overrides = overrides = {key: value for key, value in overrides.items() if value is not None}
         if checkpoint.kind == "hf":
             checkpoint = translate(checkpoint)
-        self.metadata = checkpoint.metadata
+        # As a GGUF file would have it.
+        self.checkpoint, self.metadata = checkpoint, checkpoint.metadata
         general = Settings(self.metadata)
         family = general.choice("general.architecture", FAMILIES)
         self.architecture = family.architecture
         if not checkpoint.tensors:
             raise FileError("the file has a vocabulary or settings, but no weights")
-        prefix = f"{self.architecture}."
-        own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
-        self._settings = settings = Settings({**own, **overrides}, prefix)
+        self._settings = settings = own_settings(self.metadata, overrides)
         self._weights = Weights(checkpoint.tensors, recode)
 
         parts = Parts(settings, self._weights, causal=family.causal)
@@ -108,7 +107,7 @@ class Description:
         self.labels = graph.outputs["logits"].width if network.scorer else 0
 
     def _refuse_unused(self) -> None:
-        if idle := [key for key in self._settings.unread() if key in self._overrides]:
+        if idle := [key for key in self._settings.unread() if key in self.overrides]:
             raise UnsupportedError(f"overriding {idle[0]} would change nothing, as this model does not use it")
         refuse_unread(self._settings)
         used = self._weights.taken | self.skipped
@@ -149,6 +148,15 @@ class Description:
                 raise UnsupportedError("a drafting head cannot have recurrent state, or a wider window than its model")
         return other
 
+    def loadable(self) -> Graph:
+        """A graph with every weight that the model and its head need. It is for loading, never for running."""
+        graph = self.graph("none" if self.generates or self.labels else "outputs")
+        if not self.head:
+            return graph
+        drafts = self.head.drafts
+        outputs = graph.outputs | {f"draft.{number}": draft.outputs["logits"] for number, draft in enumerate(drafts)}
+        return Graph(outputs, [effect for part in (graph, *drafts) for effect in part.effects])
+
     def _with_stretch(self, graph: Graph) -> Graph:
         return graph.substituted(self._stretch.short, self._stretch.long) if self._stretch else graph
 
@@ -158,7 +166,7 @@ class Description:
 
     @cached_property
     def _sites(self) -> Sites:
-        return Sites(self.graph("outputs"), self.tensors, self.skipped, self.layers, self.width)
+        return Sites(Graph(self.graph("outputs").outputs), self.tensors, self.skipped, self.layers, self.width)
 
     def for_size(self, size: int) -> "Description":
         """The model as a context of `size` rows runs it. Only LongRoPE depends on that."""
@@ -170,7 +178,7 @@ class Description:
         other = copy(self)
         other._stretch, other._graphs = self.trunk.network.long_rope, {}
         # Keys that the other factors rotated are of no use here, so saved sequences must tell the two apart.
-        other._overrides = {**self._overrides, "rope.factors": "long"}
+        other.overrides = {**self.overrides, "rope.factors": "long"}
         vars(other).pop("fingerprint", None)
         return other
 
@@ -179,7 +187,7 @@ class Description:
         """A digest of the settings and of every weight, so the first use reads the model's files again."""
         stored = self._weights.stored
         recoded = {name: used.layout.name for name, used in self.tensors.items() if used.layout != stored[name].layout}
-        return fingerprint(self._source, self._overrides, recoded)
+        return fingerprint(self._source, self.overrides, recoded)
 
 
 def refuse_unread(settings: Settings) -> None:
@@ -188,6 +196,13 @@ def refuse_unread(settings: Settings) -> None:
             settings.expect(key, 0)
     if unread := [key for key in settings.unread() if key not in _HARMLESS]:
         raise UnsupportedError(f"the setting {settings.label}{unread[0]} is not supported")
+
+
+def own_settings(metadata: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Settings:
+    """A GGUF file's settings for its architecture, without that prefix."""
+    prefix = Settings(metadata).text("general.architecture") + "."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return Settings({**own, **(overrides or {})}, prefix)
 
 
 def _sampling(general: Settings) -> dict[str, float]:

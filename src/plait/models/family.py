@@ -17,16 +17,20 @@ Block = Callable[[Node], Node]
 
 
 class Parts:
-    """A model's GGUF settings, without their architecture prefix, and its tensors."""
+    """A model's GGUF settings, without their architecture prefix, and its tensors.
 
-    def __init__(self, settings: Settings, weights: Weights, *, causal: bool) -> None:
+    With `further`, the blocks that predict further tokens count among its layers, so that they can be built.
+    """
+
+    def __init__(self, settings: Settings, weights: Weights, *, causal: bool, further: bool = False) -> None:
         self.settings = settings
         self.weights = weights
         self.causal = settings.flag("attention.causal", causal)
         self.width = settings.integer("embedding_length")
         self.blocks = settings.integer("block_count", high=MAX_LAYERS)
         # The last blocks may predict further tokens, for drafting. They are no part of the trunk.
-        self.layers = self.blocks - settings.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
+        self._trunk = self.blocks - settings.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
+        self.layers = self.blocks if further else self._trunk
         self.context_length = settings.integer("context_length")
         self._lists: dict[tuple[str, int | None], list[int]] = {}
         # Where layers differ, this is the most that any has.
@@ -42,9 +46,9 @@ class Parts:
             value = self.settings.get(key, default)
             if not isinstance(value, list):
                 value = [self.settings.integer(key, default, low=0)] * self.layers
-            elif len(value) not in (self.layers, self.blocks) or not all(isinstance(n, int) and n >= 0 for n in value):
+            elif len(value) not in (self._trunk, self.blocks) or not all(isinstance(n, int) and n >= 0 for n in value):
                 self.settings.malformed(key, f"a whole number, or a list of {self.blocks}", value)
-            self._lists[key, default] = value[: self.layers]
+            self._lists[key, default] = (value + [max(value)] * (self.blocks - len(value)))[: self.layers]
         return self._lists[key, default]
 
 
@@ -90,6 +94,18 @@ class Network:
     long_rope: LongRope | None = None
 
 
+class Mtp(NamedTuple):
+    """What a family says of its MTP heads. `layers` makes a block, given its number; models/mtp.py does the rest.
+
+    The others are for a state that is wider than a row. Each replaces one usual step of the block with that number.
+    """
+
+    layers: Callable[[Parts], Callable[[int], Layer]]
+    hnorm: Callable[[Parts, str], Block] | None = None  # given its tensor's name
+    fuse: Callable[[Parts, int], Callable[[Node, Node], Node]] | None = None  # the normed row and state, to an input
+    conclude: Callable[[Parts, int], Block] | None = None  # in place of the last norm
+
+
 @dataclass(frozen=True)
 class Family:
     """One GGUF architecture, and the kinds of Hugging Face checkpoint that translate to it."""
@@ -101,6 +117,7 @@ class Family:
     # Moves the rows and columns that GGUF keeps in another order. It serves adapters too, whose base may be a GGUF
     # file: then the draft has that file's settings and an empty config.
     arrange: Callable[[Draft], None] = lambda draft: None
+    mtp: Mtp | None = None
     alternating_experts: bool = False  # in transformers' fused stacks, the outputs of gate and up take turns
     # For the manual's table: a remark, and the published models that have been compared with transformers.
     notes: str = ""

@@ -28,6 +28,7 @@ class Seen(NamedTuple):
 class Head:
     """Its states are `Paged`, with layer numbers past the trunk's. A window may be no wider than the trunk's widest."""
 
+    kind: str  # chooses the engine's drafter, and names it
     follow: Callable[[Seen], Sequence[Remember]]
     # Each gives "logits" for the output rows. Draft n runs graph n, or the last if there are fewer.
     drafts: Sequence[Graph]
@@ -35,9 +36,8 @@ class Head:
     # False says that `follow` reads neither `hidden` nor the last tap, so the last layer may still drop rows early.
     reads_hidden: bool = True
     blind: bool = False  # a drafted row attends only to rows before it, as it writes no keys of its own
-    kind: str = "mtp"
-    tokens: NDArray[np.intp] | None = None  # the token of each logit, ascending, if it can draft only some
-    # A head that drafts all at once takes up to `block` rows: the newest token, and then this one for each guess.
+    tokens: NDArray[np.intp] | None = None  # the token that each logit is for, if it has a vocabulary of its own
+    # If it drafts a block of rows at once: their number, and the token that stands in those to be guessed.
     block: int = 0
     mask_token: int = 0
 

@@ -8,6 +8,7 @@ from plait.graph.graph import Graph
 from plait.graph.ops import Activate, Crop, Linear, Lookup, Node
 from plait.models.family import Block, Network, Parts
 from plait.models.head import Head, Seen
+from plait.quant.tensor import Tensor
 
 Hidden = Literal["none", "outputs", "all"]
 
@@ -25,10 +26,10 @@ class Trunk:
             bias = parts.weights.optional_vector("output.bias", self.table.rows)
             self.head = lambda x: capped(Linear(x, weight, bias) * network.logit_scale, network.logit_cap)
 
-    def rows(self) -> list[Node]:
+    def rows(self, table: Tensor | None = None) -> list[Node]:
         """The input rows, and then what deepstack adds to them, which is zero for tokens."""
         width, more = self.table.width, self.network.deepstack
-        wide = Lookup(self.table, scale=self.network.token_scale, padding=more * width)
+        wide = Lookup(table or self.table, scale=self.network.token_scale, padding=more * width)
         return [Columns(wide, index * width, width) for index in range(1 + more)] if more else [wide]
 
     def _input(self, rows: Node) -> Node:

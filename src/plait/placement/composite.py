@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from plait.backends.base import Backend, Plan, Progress, Storage
 from plait.graph.graph import Graph
-from plait.graph.ops import Attend, Node
+from plait.graph.ops import Node
 from plait.graph.state import State
 from plait.graph.step import Step
 from plait.memory.experts import ExpertCache
@@ -38,7 +38,7 @@ class Composite:
         return pieces_of(graph, split_graph(graph, self._backend_of, self._reaches), self._blank)
 
     def _backend_of(self, node: Node) -> int | None:
-        state: State | None = getattr(node.memory if isinstance(node, Attend) else node, "state", None)
+        state: State | None = getattr(getattr(node, "memory", node), "state", None)
         if state in self._placement.states:
             return self._placement.states[state]
         weights = weights_of(node)
@@ -51,7 +51,7 @@ class Composite:
         pieces = self.pieces(graph)
         # One load for each backend lets it refuse, and lay out its memory, with all its weights in view.
         graphs = {
-            number: Graph({k: v for piece in pieces if piece.backend == number for k, v in piece.graph.outputs.items()})
+            number: Graph({}, [node for piece in pieces if piece.backend == number for node in piece.graph.nodes])
             for number in self._members
         }
         sizes = {number: sum(matrix.nbytes for matrix in own.matrices) for number, own in graphs.items()}

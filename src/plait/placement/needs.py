@@ -32,6 +32,10 @@ class Needs(NamedTuple):
     context_bytes: int = 0  # the room to leave for a context, over all layers
     scratch: bool = False  # the layers take turns with one state, as an encoder's do
 
+    def layer_of(self, state: State) -> int:
+        """A drafting head goes with the last layer."""
+        return min(state.layer, self.layers - 1)
+
 
 def weights_in(graph: Graph, packed_bytes: Callable[[Tensor], int] | None = None) -> list[Weight]:
     """A matrix outside the layers goes with the layer that runs before it, so the head goes with the last."""
@@ -56,3 +60,9 @@ def weights_in(graph: Graph, packed_bytes: Callable[[Tensor], int] | None = None
         found.pop(name, None)
         found[name] = weight
     return list(found.values())
+
+
+def with_head(trunk: Sequence[Weight], whole: Sequence[Weight], layers: int) -> list[Weight]:
+    """The trunk's weights, and with its last layer those that only a drafting head reads."""
+    known = {weight.name for weight in trunk}
+    return [*trunk, *(weight._replace(layer=layers - 1) for weight in whole if weight.name not in known)]

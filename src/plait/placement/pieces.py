@@ -55,13 +55,16 @@ def pieces_of(graph: Graph, splits: Sequence[Split], blank: Tensor) -> list[Piec
     pieces = []
     for split in reversed([part for whole in splits for part in _tokens_first(whole)]):
         outputs = {str(order[node]): node for node in split.nodes if node in needed}
-        if not outputs:
+        effects = [node for node in split.nodes if node in graph.effects]
+        if not (outputs or effects):
             continue
-        nodes, inputs = (sorted(found, key=order.__getitem__) for found in _traced(split, list(outputs.values())))
+        nodes, inputs = (
+            sorted(found, key=order.__getitem__) for found in _traced(split, [*outputs.values(), *effects])
+        )
         copies = _arrivals(inputs, blank)
         for node in nodes:
             copies[node] = with_inputs(node, copies)
-        own = Graph({name: copies[node] for name, node in outputs.items()})
+        own = Graph({name: copies[node] for name, node in outputs.items()}, [copies[node] for node in effects])
         spent = tuple(node for node in inputs if node not in needed)
         pieces.append(Piece(split.backend, own, tuple(inputs), outputs, spent))
         needed.update(inputs)

@@ -73,7 +73,7 @@ class _Planner:
         # For each pool, the bytes that the layers before each one have in it.
         self._pools = {_pool(state): [0] * (needs.layers + 1) for state in needs.states}
         for state in needs.states:
-            for layer in range(state.layer + 1, needs.layers + 1):
+            for layer in range(needs.layer_of(state) + 1, needs.layers + 1):
                 self._pools[_pool(state)][layer] += row_bytes(state, F16)
         if wishes.expert_cache and not any(weight.role == "experts" for weight in needs.weights):
             raise UnsupportedError("expert_cache is set, but the model has no experts")
@@ -165,7 +165,8 @@ class _Planner:
         lent = sum(weight.packed for weight in self._free if weight.name in cached)
         experts = {weight.name for weight in needs.weights if weight.role == "experts" and weights[weight.name] == HOST}
         parts[HOST] = self._host(parts[HOST]._replace(lent=lent), frozenset(experts), parts)
-        return Placement(parts, weights, {} if needs.scratch else {state: homes[state.layer] for state in needs.states})
+        states = {} if needs.scratch else {state: homes[needs.layer_of(state)] for state in needs.states}
+        return Placement(parts, weights, states)
 
     def _host(self, part: Part, experts: frozenset[str], parts: dict[int, Part]) -> Part:
         """Its experts are read from the file if that was asked for, or if they must be. Its context can be capped."""

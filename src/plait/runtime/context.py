@@ -25,7 +25,7 @@ from plait.runtime.capacity import MIN_SLOTS, Budget, kv_layout
 from plait.runtime.checks import Rules, whole
 from plait.runtime.execute import Program, Result
 from plait.runtime.place import place, rounds
-from plait.runtime.shortlist import narrowed, shortened, unpacked
+from plait.runtime.shortlist import narrowed, renumbered, shortened, unpacked
 from plait.runtime.split import split
 from plait.runtime.steps import MicroBatch, assemble
 from plait.runtime.trails import with_trails
@@ -149,8 +149,11 @@ class Context:
         windowed = any(isinstance(state, Paged) and state.window for graph in head.drafts for state in graph.states)
 
         def plan(spans: Sequence[Span]) -> list[MicroBatch]:
+            nonlocal unfinished
             self.rules.check_contents(spans)
+            unfinished += 1
             micro_batches = self._placed(list(enumerate(spans)), draft, self.micro_batch, {}, windowed)
+            unfinished -= 1
             for micro_batch in micro_batches if head.blind else ():
                 micro_batch.step.ends[:] = micro_batch.step.indices
             return micro_batches
@@ -162,12 +165,16 @@ class Context:
                 self._drafts[key] = Program(shortened(graph) if shortlist else graph, self._open_storage())
             found = self._drafts[key].run(micro_batches)
             result = Result(found["logits"], found.get("hidden"), {})
-            return unpacked(result) if shortlist else result
+            return renumbered(unpacked(result) if shortlist else result, head.tokens)
 
         with self._lock:
             self._open_storage()
-            draft = self._ledger.draft()
-            yield Ahead(plan, run)
+            draft, unfinished = self._ledger.draft(), 0
+            try:
+                yield Ahead(plan, run)
+            finally:
+                if not (windowed or unfinished):
+                    self._ledger.withdraw(draft)
 
     def length(self, seq: int = 0) -> int:
         """The rows that a sequence holds."""
@@ -318,7 +325,9 @@ class Context:
         if not description.causal:
             raise UnsupportedError(f"{description.architecture} is an encoder, which keeps no memory to save or load")
         reach = self._ledger.reach or Reach(window=0, recurrent=False)
-        return saved.Format(description.architecture, description.fingerprint, self.kv_type, description.states, reach)
+        states, head = description.trunk_states, description.head
+        drafter = (head.fingerprint() if head else "", description.states[len(states) :])
+        return saved.Format(description.architecture, description.fingerprint, self.kv_type, states, reach, *drafter)
 
     def _open_storage(self) -> Storage:
         if self._storage is None:

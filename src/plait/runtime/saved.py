@@ -23,14 +23,15 @@ from plait.quant.layouts import Layout
 from plait.runtime.capacity import row_bytes
 
 MAGIC = b"PLAITSEQ"
-# Version 2 adds `adapters`. It is written only where there are any, so that no older plait overlooks them.
-VERSIONS = (1, 2)
+# Version 2 adds `adapters`, and 3 `drafter`. A file has the lowest that it needs, which no older plait then misreads.
+VERSIONS = (1, 2, 3)
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, header bytes
 _MAX_HEADER_BYTES = 1 << 20
 _DIGEST_BYTES = 32
 _MARK_BYTES = 16
 # Rows move this many pages at a time, so a long sequence needs little extra memory.
 _CHUNK_PAGES = 32
+_SKIPPED_BYTES = 1 << 22
 
 
 class Outline(NamedTuple):
@@ -59,10 +60,20 @@ class Format:
     kv_type: Layout
     states: Sequence[State]
     reach: Reach
+    # A drafting head's fingerprint and states. They change no output, so a file need not have the same, or any.
+    drafter: str = ""
+    drafter_states: Sequence[State] = ()
 
     def sections(self, outline: Outline) -> list[dict[str, Any]]:
-        sections: list[dict[str, Any]] = [{"kind": "marks", "bytes": outline.marks * _MARK_BYTES}]
-        for state in self.states:
+        return [{"kind": "marks", "bytes": outline.marks * _MARK_BYTES}, *self._sections(outline, self.states)]
+
+    def drafter_section(self, outline: Outline) -> dict[str, Any]:
+        sizes = (section["bytes"] for section in self._sections(outline, self.drafter_states))
+        return {"model": self.drafter, "bytes": sum(sizes)}
+
+    def _sections(self, outline: Outline, states: Sequence[State]) -> list[dict[str, Any]]:
+        sections = []
+        for state in states:
             if isinstance(state, Recurrent):
                 kind, count = {"kind": "recurrent", "name": state.name}, len(outline.moments)
             else:
@@ -74,7 +85,7 @@ class Format:
     def chunks(self, outline: Outline, history: History) -> Iterator[tuple[State, Sequence[int], int]]:
         """The states' sections in file order, in parts: a state, some of its pages or a slot, and the rows there."""
         trail = history.trail
-        for state in self.states:
+        for state in (*self.states, *self.drafter_states):
             if isinstance(state, Recurrent):
                 yield from ((state, [trail.snapshots.get(row, trail.slot)], 1) for row in outline.moments)
                 continue
@@ -99,10 +110,13 @@ def save(path: Path, form: Format, history: History, storage: Storage) -> None:
     }
     if history.switches:
         header["adapters"] = [(row, key.hex()) for row, key in history.switches]
+    if form.drafter_states:
+        header["drafter"] = form.drafter_section(outline)
+    version = VERSIONS[2 if form.drafter_states else bool(history.switches)]
     text = json.dumps(header).encode()
     if len(text) > _MAX_HEADER_BYTES:
         raise FileError(f"cannot save {path}: the sequence changes adapters too often, {len(history.switches)} times")
-    head = _PREAMBLE.pack(MAGIC, VERSIONS[bool(history.switches)], len(text)) + text
+    head = _PREAMBLE.pack(MAGIC, version, len(text)) + text
     head += hashlib.sha256(head).digest() + history.marks.astype("<i4").tobytes()
     digest = hashlib.sha256(head)
     with atomic_path(path) as partial, partial.open("wb") as file:
@@ -130,7 +144,7 @@ def _rows_in(state: State, pages: Sequence[int]) -> int:
 def backup(form: Format, storage: Storage, before: History, after: History) -> Iterator[Callable[[], None]]:
     """Gives a function that puts back what `after` took from `before`. That waits on disk, as memory may be full."""
     chunks = []
-    for state in form.states:
+    for state in (*form.states, *form.drafter_states):
         both = sorted(_held(state, before) & _held(state, after))
         chunks += [(state, both[start : start + _CHUNK_PAGES]) for start in range(0, len(both), _CHUNK_PAGES)]
     if not chunks:
@@ -165,7 +179,9 @@ class SavedFile:
         self._file, self._form = file, form
         self._offset, self._digest = 0, hashlib.sha256()
         header = self._read_header()
+        self._drafter_bytes = self._check_drafter(header)
         self.outline = self._check_header(header)
+        self._same_drafter = header.get("drafter") == form.drafter_section(self.outline)
         self.rows = self.outline.rows
         self.switches = self._check_switches(header.get("adapters", []))
         self.marks = self._read_marks(self.outline.marks)
@@ -178,12 +194,18 @@ class SavedFile:
             self._file.refuse(f"was saved with adapters, {given}" if last else "was saved with no adapters")
 
     def transfer(self, storage: Storage, history: History) -> None:
-        """Read into a history's pages and slots, which are rubbish if this raises."""
+        """Read into a history's pages and slots, which are rubbish if this raises.
+
+        A head whose memory the file lacks gets zeros, so it drafts less well until new rows outweigh them.
+        """
         for state, pages, rows in self._form.chunks(self.outline, history):
             width = row_bytes(state, self._form.kv_type)
             padded = np.zeros((_rows_in(state, pages), width), np.uint8)
-            padded[:rows] = self._read(rows * width).reshape(rows, width)
+            if self._same_drafter or state not in self._form.drafter_states:
+                padded[:rows] = self._read(rows * width).reshape(rows, width)
             storage.write(state, pages, padded)
+        for left in range(0 if self._same_drafter else self._drafter_bytes, 0, -_SKIPPED_BYTES):
+            self._read(min(left, _SKIPPED_BYTES))
         self._check_digest()
 
     def _read_header(self) -> dict[str, Any]:
@@ -220,10 +242,16 @@ class SavedFile:
         sections = form.sections(outline)
         if header["sections"] != sections:
             self._damaged("its sections are not those of this model's layers")
-        wanted = self._offset + sum(section["bytes"] for section in sections) + _DIGEST_BYTES
+        wanted = self._offset + sum(section["bytes"] for section in sections) + self._drafter_bytes + _DIGEST_BYTES
         if self._file.size != wanted:
             self._damaged(f"it has {self._file.size} bytes, not {wanted}")
         return outline
+
+    def _check_drafter(self, header: dict[str, Any]) -> int:
+        section = header.get("drafter", {"bytes": 0})
+        if not (isinstance(section, dict) and isinstance(size := section.get("bytes"), int) and size >= 0):
+            self._damaged("its drafter's memory has no size")
+        return size
 
     def _check_trail(self, header: dict[str, Any], rows: int) -> tuple[Ranges, list[int]]:
         """The window's rows and the snapshots. The end and each snapshot must have all that they can see."""

@@ -26,6 +26,7 @@ from plait.graph.columns import Clamp, Columns, Join
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import DeltaRule
+from plait.graph.shelf import Shelved, shelf, shelve
 from plait.models import describe
 from plait.quant.layouts import F16, FLOATS, LAYOUTS, Q8_0
 from plait.quant.tensor import Tensor
@@ -62,6 +63,8 @@ def cases(capability, folders):
     for shape in (FEW, MANY):
         yield Graph({"a": turned, "b": Blend(ExpertLinear(x, stack, route), route)}), shape, F16, {"multiply_experts"}
     yield Graph({"out": Chosen(route, Tensor.of("scales", np.ones(16)))}), FEW, F16, set()
+    kept = shelve(x, shelf(0, 512))
+    yield Graph({"out": Shelved(kept)}), FEW, (F16, Q8_0)[capability == 80], set()
     gate, partner = (ops.Linear(x, random_weights(Q8_0, 4096, 512, np.random.default_rng(0))[0]) for _ in range(2))
     yield Graph({"out": ops.Largest(ops.Activate("silu", gate) * partner, 128)}), MANY, F16, set()
     # One GPU gets a matrix's terms, and the other those of experts.

@@ -9,6 +9,7 @@ from plait.media.picture import Picture
 from tests.backends.cuda.conftest import REAL
 from tests.models.running import TOLERANCE, batch, running, tokens
 from tests.models.vision.seeing import picture
+from tests.mtp import drafted
 from tests.tiny import nmse
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
@@ -77,3 +78,20 @@ def test_an_encoder_with_no_room_on_the_gpu_runs_on_the_cpu(tiny, monkeypatch):
     with plait.load(tiny("qwen3vl").folder, device="cuda") as model, plait.load(tiny("qwen3vl").folder) as cpu:
         monkeypatch.setattr(Device, "free_bytes", lambda self: 0)
         assert model.backend.remote and np.array_equal(rows(model), rows(cpu))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("glm4moe", {}), ("deepseek-v3", {"gpu_layers": 1}), ("qwen35", {"gpu_layers": 1, "kv_type": "Q8_0"})],
+)
+def test_a_head_drafts_as_on_the_cpu(headed, name, options):
+    """The last guess starts a page, so the state before it lies in another."""
+    rows, kv_type, found = 30 if REAL or options else 2, options.get("kv_type", "F16"), []
+    with (
+        plait.load(headed(name).folder, context_size=128, device="cuda", **options) as model,
+        running(headed(name).description, kv_type=kv_type) as cpu,
+    ):
+        for context in (model.context(sequences=2), cpu):
+            context.decode(batch({"tokens": tokens(rows), "outputs": "last"}))
+            found.append(drafted(context, tokens(3, 1)))
+    assert nmse(*found) <= (TOLERANCE if kv_type == "F16" else 1e-3)

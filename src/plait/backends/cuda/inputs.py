@@ -49,7 +49,7 @@ class Inputs:
 
     def __init__(self, shape: Shape, staging: Staging) -> None:
         self.shape, self._staging = shape, staging
-        sizes = dict.fromkeys(("tokens", "tags", "ends", "slots"), (shape.rows, 1))
+        sizes = dict.fromkeys(("tokens", "tags", "ends", "slots", "earlier_slots"), (shape.rows, 1))
         # The page tables come last, so that their unused room is never sent.
         sizes |= {"positions": (shape.rows, 4), "outputs": (shape.outputs, 1), "tiles": (shape.tiles, 5)}
         if shape.windowed:
@@ -70,6 +70,7 @@ class Inputs:
             self.views[name] = View(self._sent[start:], Geometry(width, width))
         self._embeddings: torch.Tensor | None = None
         self._scales: torch.Tensor | None = None
+        self._looks_back = False
 
     def embeddings(self, width: int) -> View | None:
         if not self.shape.embedded:
@@ -83,6 +84,11 @@ class Inputs:
             self._scales = torch.zeros((self.shape.rows, width), device=self._sent.device)
         return View(self._scales, Geometry(width, width))
 
+    def earlier_slots(self) -> View:
+        """The slot of the row before each one in its sequence, or -1. It is sent only once it has been asked for."""
+        self._looks_back = True
+        return self.views["earlier_slots"]
+
     def view(self, name: str, state: Paged) -> View:
         """The "slots" or "tiles" in a state's pool."""
         return self.views[f"window_{name}" if state.window and self.shape.windowed else name]
@@ -92,6 +98,9 @@ class Inputs:
         slots = pages[entries] * PAGE + step.indices % PAGE
         arrays = {"tokens": step.tokens, "tags": step.tags, "ends": step.ends, "slots": slots}
         arrays |= {"positions": step.positions, "outputs": step.outputs, "tiles": self._tiles(step)}
+        if self._looks_back:
+            earlier = np.where(step.indices % PAGE, slots, (pages[entries - 1] + 1) * PAGE) - 1
+            arrays["earlier_slots"] = np.where(step.indices, earlier, -1)
         if step.window_pages is not None:
             arrays["window_slots"] = step.window_pages[entries] * PAGE + step.indices % PAGE
             arrays["window_tiles"] = arrays["tiles"] + np.array([0, 0, len(pages), 0, 0], np.int32)

@@ -1,13 +1,16 @@
 """DeepSeek V2 and V3: latent attention, and routed experts beside shared ones."""
 
+from collections.abc import Callable
 from types import MappingProxyType
 
+from plait.models.blocks.decoder import stacked
 from plait.models.blocks.latent import latent_attention
 from plait.models.blocks.moe import mixture
 from plait.models.blocks.norm import pre_norm, rms_norm
 from plait.models.blocks.rope import rope, yarn_magnitude
-from plait.models.family import Block, Family, Layer, Network, Parts
+from plait.models.family import Block, Family, Layer, Mtp, Network, Parts
 from plait.models.hf.experts import expert_names, translate_experts
+from plait.models.hf.further import MTP_ALIASES, numbered_on
 from plait.models.hf.latent import LATENT_NAMES, interleave, translate_latent_decoder
 from plait.models.hf.rope import rope_parameters
 from plait.models.hf.shared import DECODER_NAMES
@@ -31,7 +34,7 @@ def _feed(parts: Parts, layer: int) -> Block:
     return mixture(parts, layer, score="softmax", normalize=False, group_best=1)
 
 
-def build(parts: Parts) -> Network:
+def _layers(parts: Parts) -> Callable[[int], Layer]:
     settings = parts.settings
     # Converters write these even for a model that has no experts.
     for key in ("leading_dense_block_count", "expert_feed_forward_length", "expert_shared_count"):
@@ -39,14 +42,14 @@ def build(parts: Parts) -> Network:
     slope, scaled = 10 * settings.number(_SLOPE, 0), settings.text("rope.scaling.type", "linear") != "none"
     gain = yarn_magnitude(settings.number("rope.scaling.factor", 1), slope) ** 2 if scaled else 1.0
     rotation = rope(parts, adjacent=True, yarn_slope=0.0 if slope else 1.0)
-    layers = [
-        Layer(
-            pre_norm(rms_norm(parts, f"blk.{i}.attn_norm"), latent_attention(parts, i, rotation, gain)),
-            pre_norm(rms_norm(parts, f"blk.{i}.ffn_norm"), _feed(parts, i)),
-        )
-        for i in range(parts.layers)
-    ]
-    return Network(layers, output_norm=rms_norm(parts, "output_norm"))
+    return lambda i: Layer(
+        pre_norm(rms_norm(parts, f"blk.{i}.attn_norm"), latent_attention(parts, i, rotation, gain)),
+        pre_norm(rms_norm(parts, f"blk.{i}.ffn_norm"), _feed(parts, i)),
+    )
+
+
+def build(parts: Parts) -> Network:
+    return stacked(parts, _layers(parts))
 
 
 def _translate(draft: Draft) -> None:
@@ -92,8 +95,9 @@ DEEPSEEK2 = Family(
     build,
     (
         Source("deepseek_v2", _NAMES, translate_v2, _V2),
-        Source("deepseek_v3", _NAMES, translate_v3, _V3, aliases={"num_mtp_layers": "num_nextn_predict_layers"}),
+        Source("deepseek_v3", _NAMES, translate_v3, _V3, aliases=MTP_ALIASES, further=numbered_on),
     ),
     arrange=arrange,
+    mtp=Mtp(_layers),
     notes="DeepSeek V2, V2-Lite, V3 and R1, with [latent attention](#latent-attention)",
 )

@@ -3,6 +3,7 @@
 The text sides of GLM-4V and GLM-4.5V are the same, with positions of several axes (M-RoPE).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -10,13 +11,14 @@ from types import MappingProxyType
 import numpy as np
 
 from plait.models.blocks.attention import attention
-from plait.models.blocks.decoder import decoder
+from plait.models.blocks.decoder import decoder_layers, stacked
 from plait.models.blocks.ffn import feed_forward
 from plait.models.blocks.moe import mixture
 from plait.models.blocks.norm import rms_norm, sandwich
 from plait.models.blocks.rope import Rope, rope
-from plait.models.family import Block, Family, Layer, Network, Parts
+from plait.models.family import Block, Family, Layer, Mtp, Network, Parts
 from plait.models.hf.experts import expert_names, translate_experts
+from plait.models.hf.further import MTP_ALIASES, numbered_on
 from plait.models.hf.rope import translate_sections
 from plait.models.hf.shared import DECODER_NAMES, translate_decoder
 from plait.models.hf.source import Draft, Source
@@ -68,10 +70,14 @@ def build(parts: Parts) -> Network:
     return Network(layers, output_norm=rms_norm(parts, "output_norm"), multi_axis=multi_axis)
 
 
+def _moe_layers(parts: Parts) -> Callable[[int], Layer]:
+    feed, rotation = partial(mixture, score="sigmoid", normalize=False), _rotation(parts, adjacent=False)[0]
+    qk_norm = f"blk.{parts.layers - 1}.attn_q_norm.weight" in parts.weights
+    return decoder_layers(parts, rotation, feed=feed, feed_norm="post_attention_norm", qk_norm=qk_norm)
+
+
 def build_moe(parts: Parts) -> Network:
-    feed, qk_norm = partial(mixture, score="sigmoid", normalize=False), "blk.0.attn_q_norm.weight" in parts.weights
-    rotation, multi_axis = _rotation(parts, adjacent=False)
-    return decoder(parts, rotation, feed=feed, feed_norm="post_attention_norm", qk_norm=qk_norm, multi_axis=multi_axis)
+    return stacked(parts, _moe_layers(parts), multi_axis=_rotation(parts, adjacent=False)[1])
 
 
 def translate(draft: Draft) -> None:
@@ -105,9 +111,7 @@ def translate_vision_moe(draft: Draft) -> None:
     translate_sections(draft, [8, 12, 12])
 
 
-_MOE = Source(
-    "glm4_moe", _MOE_NAMES, translate_moe, _MOE_DEFAULTS, aliases={"num_mtp_layers": "num_nextn_predict_layers"}
-)
+_MOE = Source("glm4_moe", _MOE_NAMES, translate_moe, _MOE_DEFAULTS, aliases=MTP_ALIASES, further=numbered_on)
 _VISION = Source(
     "glm4v",
     _NAMES,
@@ -117,7 +121,12 @@ _VISION = Source(
     ignored=r"visual\..*",
 )
 _VISION_MOE = replace(
-    _VISION, model_type="glm4v_moe", names=_MOE_NAMES, translate=translate_vision_moe, defaults=_MOE_DEFAULTS
+    _VISION,
+    model_type="glm4v_moe",
+    names=_MOE_NAMES,
+    translate=translate_vision_moe,
+    defaults=_MOE_DEFAULTS,
+    further=numbered_on,
 )
 
 GLM4 = Family(
@@ -127,4 +136,6 @@ GLM4 = Family(
     arrange=arrange,
     notes="GLM-4-0414 and GLM-Z1; GLM-4.1V, with images",
 )
-GLM4_MOE = Family("glm4moe", build_moe, (_MOE, _VISION_MOE), notes="GLM-4.5 and GLM-4.6; GLM-4.5V, with images")
+GLM4_MOE = Family(
+    "glm4moe", build_moe, (_MOE, _VISION_MOE), mtp=Mtp(_moe_layers), notes="GLM-4.5 and GLM-4.6; GLM-4.5V, with images"
+)

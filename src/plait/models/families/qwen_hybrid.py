@@ -1,15 +1,20 @@
 """Qwen3-Next and Qwen3.5: gated DeltaNet in most layers, and gated attention in the rest."""
 
+import re
 from collections.abc import Callable
+from functools import partial
+from types import MappingProxyType
 from typing import Any
 
+from plait.formats.settings import Settings
 from plait.models.blocks.attention import attention
+from plait.models.blocks.decoder import stacked
 from plait.models.blocks.moe import mixture
 from plait.models.blocks.norm import pre_norm, rms_norm
 from plait.models.blocks.recurrent import delta_net
 from plait.models.blocks.rope import rope
 from plait.models.families.qwen import translate_qwen_experts
-from plait.models.family import Family, Layer, Network, Parts
+from plait.models.family import Family, Layer, Mtp, Network, Parts
 from plait.models.hf.experts import expert_names
 from plait.models.hf.norms import add_one
 from plait.models.hf.recurrent import recurrent_names, tile_heads, translate_recurrent
@@ -18,20 +23,36 @@ from plait.models.hf.shared import DECODER_NAMES, translate_decoder
 from plait.models.hf.source import Draft, Source
 
 _RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
+_FURTHER = MappingProxyType(
+    {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head.norm"}
+)
 
 
-def build(parts: Parts, *, qwen35: bool = True) -> Network:
+def _layers(parts: Parts, *, qwen35: bool = True, recurrent: bool = True) -> Callable[[int], Layer]:
     interval = parts.settings.integer(_INTERVAL, 4)
     listed = parts.per_layer(_RECURRENT) if _RECURRENT in parts.settings else None
-    positions, layers = rope(parts, axes="interleaved" if qwen35 else None), []
-    for i in range(parts.layers):
-        if listed[i] if listed else (i + 1) % interval:
+    positions = rope(parts, axes="interleaved" if qwen35 else None)
+
+    def layer(i: int) -> Layer:
+        if recurrent and (listed[i] if listed else (i + 1) % interval):
             mix = delta_net(parts, i, tiled=qwen35)
         else:
             mix = attention(parts, i, rope=positions, qk_norm=True, gated=True)
         before, between = (rms_norm(parts, f"blk.{i}.{name}") for name in ("attn_norm", "post_attention_norm"))
-        layers.append(Layer(pre_norm(before, mix), pre_norm(between, mixture(parts, i))))
-    return Network(layers, output_norm=rms_norm(parts, "output_norm"), multi_axis=qwen35)
+        return Layer(pre_norm(before, mix), pre_norm(between, mixture(parts, i)))
+
+    return layer
+
+
+def build(parts: Parts, *, qwen35: bool = True) -> Network:
+    return stacked(parts, _layers(parts, qwen35=qwen35), multi_axis=qwen35)
+
+
+def _further(name: str, config: Settings) -> str | None:
+    if not (found := re.fullmatch(r"mtp\.(?:layers\.([0-9]{1,3})\.)?([^.]*)(.*)", name)):
+        return None
+    number, module, rest = found.groups("0")
+    return f"layers.{config.integer('num_hidden_layers') + int(number)}.{_FURTHER.get(module, module)}{rest}"
 
 
 def _translate(draft: Draft) -> None:
@@ -75,16 +96,25 @@ def _sources(translate: Callable[[Draft], None], *model_types: str, **defaults: 
     names = {**DECODER_NAMES, **expert_names(), **recurrent_names("layers.{}.linear_attn")}
     names["layers.{}.post_attention_layernorm"] = "blk.{}.post_attention_norm"
     defaults |= {"rope_theta": 10_000, "head_dim": 256}
-    prefix, ignored = r"(model\.)?(language_model\.)?", r"(visual|mtp)\..*"
-    return tuple(Source(name, names, translate, defaults, prefix, ignored) for name in model_types)
+    prefix, ignored = r"(model\.)?(language_model\.)?", r"visual\..*"
+    return tuple(Source(name, names, translate, defaults, prefix, ignored, further=_further) for name in model_types)
 
 
-QWEN3_NEXT = Family("qwen3next", lambda parts: build(parts, qwen35=False), _sources(translate_next, "qwen3_next"))
-QWEN35 = Family("qwen35", build, _sources(translate_35, "qwen3_5", "qwen3_5_text"), arrange=tile_heads, notes="Images")
+_MTP = Mtp(partial(_layers, recurrent=False))
+QWEN3_NEXT = Family(
+    "qwen3next",
+    partial(build, qwen35=False),
+    _sources(translate_next, "qwen3_next"),
+    mtp=Mtp(partial(_layers, qwen35=False, recurrent=False)),
+)
+QWEN35 = Family(
+    "qwen35", build, _sources(translate_35, "qwen3_5", "qwen3_5_text"), arrange=tile_heads, mtp=_MTP, notes="Images"
+)
 QWEN35_MOE = Family(
     "qwen35moe",
     build,
     _sources(translate_35_moe, "qwen3_5_moe", "qwen3_5_moe_text", intermediate_size=512),
     arrange=tile_heads,
+    mtp=_MTP,
     notes="Images",
 )

@@ -70,7 +70,8 @@ def translate_head(draft: Draft) -> None:
         # Some files store a tied head twice. Like transformers, keep one that differs.
         if table and head and identical(table, head):
             del draft.tensors["output.weight"]
-    elif not head:
+    # An MTP head in a folder of its own has neither.
+    elif table and not head:
         if not draft.is_a("Model"):
             raise FileError("tensor lm_head.weight is missing")
         draft.settings["pooling_type"] = keys.POOLINGS.index("last")

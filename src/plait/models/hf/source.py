@@ -49,5 +49,8 @@ class Source:
     quantized: tuple[str, ...] = ()
     # Whether the family applies sentence-transformers' Dense modules.
     dense_modules: bool = False
+    # For a tensor of a block that predicts further tokens, its name as if the block were one more layer. Given a name
+    # without its prefix, and the config. If this is not set, such blocks are left out.
+    further: Callable[[str, Settings], str | None] | None = None
     # Where two architectures share the `model_type`, whether a config is this one's.
     applies: Callable[[Settings], bool] = lambda config: True

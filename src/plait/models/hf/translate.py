@@ -15,6 +15,7 @@ from plait.formats.settings import Settings
 from plait.models import keys
 from plait.models.families import FAMILIES
 from plait.models.family import Family
+from plait.models.hf.further import FURTHER_NAMES, numbered_on, translate_further
 from plait.models.hf.quantized import check_quantization, plain_tensors
 from plait.models.hf.sentence_transformers import embedding_keys
 from plait.models.hf.source import Draft, Source
@@ -52,16 +53,18 @@ def place_of(source: Source, name: str) -> Place | None:
     return Place(target.format(*numbers), numbers[-1] if len(numbers) > target.count("{}") else None)
 
 
-def rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> None:
+def rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> int:
+    """Returns the number of blocks that predict further tokens."""
     config, stacks = draft.config, defaultdict[str, dict[int, Tensor]](dict)
-    # Layers that predict further tokens, for drafting, are numbered after the others.
-    drafting = config.integer("num_nextn_predict_layers", 0, low=0)
-    first = config.integer("num_hidden_layers") if drafting else 0
+    further, with_further = set[int](), replace(source, names={**source.names, **FURTHER_NAMES})
     for name, tensor in tensors.items():
-        bare, numbers = _bare(source, name)
-        if re.fullmatch(source.ignored, bare) or (numbers and first <= numbers[0] < first + drafting):
+        bare, _ = _bare(source, name)
+        moved = (source.further or numbered_on)(bare, config)
+        if re.fullmatch(source.ignored, bare) or (moved and not source.further):
             continue
-        if not (place := place_of(source, name)):
+        if moved:
+            further.update(_bare(source, moved)[1][:1])
+        if not (place := place_of(with_further, moved) if moved else place_of(source, name)):
             raise UnsupportedError(f"tensor {name} is no part of the {source.model_type} model that plait runs")
         if place.expert is None:
             draft.add(place.name, tensor)
@@ -71,6 +74,7 @@ def rename(source: Source, tensors: Mapping[str, Tensor], draft: Draft) -> None:
         if missing := set(range(len(members))) - set(members):
             raise FileError(f"expert {min(missing)} of tensor {name} is missing")
         draft.add(name, stack(name, [members[number] for number in sorted(members)]))
+    return len(further)
 
 
 def _config(source: Source, given: Mapping[str, Any]) -> Settings:
@@ -118,8 +122,10 @@ def translate_as(
     checkpoint: Checkpoint, architecture: str, source: Source, arrange: Callable[[Draft], None] = lambda draft: None
 ) -> Checkpoint:
     draft = Draft(_config(source, checkpoint.metadata), {})
-    rename(source, plain_tensors(Settings(checkpoint.metadata, _LABEL), checkpoint.tensors), draft)
+    further = rename(source, plain_tensors(Settings(checkpoint.metadata, _LABEL), checkpoint.tensors), draft)
     source.translate(draft)
+    if further:
+        translate_further(draft, further)
     arrange(draft)
     pooling, embedding = embedding_keys(checkpoint.path, draft if source.dense_modules else None)
     if pooling:

@@ -9,7 +9,7 @@ from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, R
 from plait.backends.cpu.kernels import numerics
 from plait.backends.cpu.kernels.encode import store
 from plait.backends.cpu.kernels.rows import padded
-from plait.backends.cpu.kernels.segments import NOTHING, SEGMENT, Heads, Segment
+from plait.backends.cpu.kernels.segments import NOTHING, SEGMENT, Heads, Segment, value_columns
 from plait.backends.cpu.simd import Pointer, Value, f32, i64, u16
 from plait.graph.state import PAGE
 
@@ -55,6 +55,21 @@ def remember(
                 target[slot + code * PAGE] = row[offset + code]
 
 
+def shelved(
+    k: Kernel, values: Bytes, indices: Ints, runs: Ints, pages: Ints, back: Int, out: Row, *, heads: Heads
+) -> None:
+    """The values of a state with one head, `back` rows before this one; or zeros."""
+    index = indices[k.item].to(i64) - back
+    with k.when(index < 0):
+        for column, lanes in k.chunks(heads.value_width):
+            out[column] = k.constant(0, f32, lanes)
+    with k.when(index >= 0):
+        page = pages[runs[k.item * 3 + 2].to(i64) + index // PAGE].to(i64)
+        row = values + page * heads.value_page + index % PAGE * (heads.value_page // PAGE)
+        for column, lanes in k.chunks(heads.value_width, 32):
+            out[column] = value_columns(k, heads.kv_type, row, column)(0, lanes)
+
+
 def attend(
     k: Kernel,
     queries: Floats,
@@ -88,7 +103,7 @@ def attend(
 
     def visible(row: Value) -> tuple[Value, Value]:
         index = indices[row].to(i64)
-        return (index - window + 1).max(skipped), ends[row].to(i64).min(index + reach)
+        return (index - window + 1).max(index.min(skipped)), ends[row].to(i64).min(index + reach)
 
     def result(query: Value) -> Pointer:
         slot = (row + query // group) * splits + split

@@ -88,13 +88,6 @@ class Segment:
         codes = block + (2 + column % kind.block) * PAGE
         return codes, partial(_scaled_bytes, codes, partial(_halves, self.k, block))
 
-    def _value_columns(self, row: Pointer, column: Index) -> Line:
-        kind = self.heads.kv_type
-        source = row + column // kind.block * kind.block_bytes
-        if kind == F16:
-            return partial(_halves, self.k, source)
-        return partial(_scaled_bytes, source + 2, lambda *_: _halves(self.k, source, 0, 1))
-
     def score(self, size: int, low: Value, high: Value) -> None:
         heads = self.heads
         for start, page in self._pages(low, high):
@@ -137,7 +130,10 @@ class Segment:
             for start, page in self._pages(low, high):
                 for slot in k.range((low - start).max(0), (high - start).min(PAGE)):
                     row = self.values + page * heads.value_page + slot * (heads.value_page // PAGE)
-                    tile.add([(self.scores(i) + start)[slot] for i in range(size)], self._value_columns(row, column))
+                    tile.add(
+                        [(self.scores(i) + start)[slot] for i in range(size)],
+                        value_columns(self.k, self.heads.kv_type, row, column),
+                    )
             tile.store([self.partial(i) + column for i in range(size)])
 
     def weigh_keys(self, size: int, low: Value, high: Value) -> None:
@@ -160,6 +156,14 @@ class Segment:
             for i in range(size):
                 for column, sums in enumerate(totals):
                     self.partial(i)[first + column] = sums[i].sum()
+
+
+def value_columns(k: Kernel, kind: Layout, row: Pointer, column: Index) -> Line:
+    """The floats of a row of values, from a column on. In Q8_0 that starts a block, and they end with it."""
+    source = row + column // kind.block * kind.block_bytes
+    if kind == F16:
+        return partial(_halves, k, source)
+    return partial(_scaled_bytes, source + 2, lambda *_: _halves(k, source, 0, 1))
 
 
 def _halves(k: Kernel, source: Pointer, start: Index, lanes: int) -> Value:

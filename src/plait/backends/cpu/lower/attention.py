@@ -7,6 +7,7 @@ from plait.backends.cpu.kernels.segments import Heads
 from plait.backends.cpu.lower.calls import Calls, Rules
 from plait.backends.cpu.program import Argument, Buffer, Call, Register
 from plait.graph import ops
+from plait.graph.shelf import Shelved
 from plait.graph.state import Paged
 
 _NO_WINDOW = 1 << 31
@@ -55,4 +56,11 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     calls.row(node, attention.conclude, partials, Register.SPLITS, sinks, scratch, heads=heads)
 
 
-RULES: Rules = ((ops.Remember, _remember), (ops.Recall, _recall), (ops.Attend, _attend))
+def _shelved(calls: Calls, node: Shelved) -> None:
+    state, out = node.memory.state, calls.result(node)
+    kernel = calls.jit.kernel(attention.shelved, heads=_memory(calls, state, 1)[0])
+    arguments = (calls.pages[state].values, Register.INDICES, Register.RUNS, Register.PAGES, node.back, out)
+    calls.add(Call(kernel, arguments, out, Register.ROWS, gathers=True, after=calls.shared[node.memory]))
+
+
+RULES: Rules = ((Shelved, _shelved), (ops.Remember, _remember), (ops.Recall, _recall), (ops.Attend, _attend))

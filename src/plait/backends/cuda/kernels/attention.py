@@ -83,6 +83,28 @@ def remember(
         _store(codes, scales, slot * H.slot + H.values + head * H.value_width, slot >= 0, new_value, H.value_width)
 
 
+@triton.jit
+def shelved(
+    slots: tl.tensor,
+    SLOTS: tl.constexpr,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The values in each row's slot, or zeros for slot -1."""
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(start_of(slots, SLOTS, row)).to(tl.int64)
+    take_turn()
+    at, mask = slot * H.slot + H.values + columns, columns < H.value_width
+    found = tl.load(codes + at, mask & (slot >= 0), 0).to(tl.float32)
+    if scales is not None:
+        found *= tl.load(scales + at // 32, mask & (slot >= 0), 0.0).to(tl.float32)
+    write(out, OUT, row, columns, mask, found)
+
+
 @triton.constexpr_function
 def _operand(width: int) -> int:
     return max(int(covering(width)), 16)
@@ -188,7 +210,7 @@ def attend(
         if WINDOW is not None:
             seen &= column[None, :] > index[:, None] - WINDOW
         if SKIPPED:
-            seen &= column[None, :] >= SKIPPED
+            seen &= column[None, :] >= tl.minimum(index, SKIPPED)[:, None]
         scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)

@@ -17,6 +17,7 @@ from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
+from plait.graph.shelf import Shelved
 
 
 class Rule(NamedTuple):
@@ -52,6 +53,7 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         ops.Remember: Rule(attention.remember, "keys values state"),
         ops.Recall: Rule(attention.recall, "state"),
         ops.Attend: Rule(attention.attend, "queries memory scale soft_cap sinks causal one_sided window skipped"),
+        Shelved: Rule(attention.shelved, "memory back"),
         Scales: Rule(adapters.scales, "count"),
         Shrink: Rule(adapters.shrink, "weight terms scales route x"),
         Pick: Rule(adapters.pick, "weight terms scales route by"),
@@ -93,5 +95,7 @@ def lower(graph: Graph, launches: Launches) -> Program:
     for node in graph.nodes:
         if not isinstance(node, LAZY):
             launches.view(node)
+    for effect in graph.effects:
+        launches.view(effect)
     results = {name: launches.plain(node, torch.float32) for name, node in graph.outputs.items()}
     return Program(launches.calls, results, launches.device.place)

@@ -7,6 +7,7 @@ from plait.backends.cuda.kernels import attention
 from plait.backends.cuda.launches import ABSENT, Launches
 from plait.backends.cuda.program import View
 from plait.graph import ops
+from plait.graph.shelf import Shelved
 from plait.graph.state import Paged
 
 # Past any sequence, and small enough to add to a row's index.
@@ -24,9 +25,9 @@ def _rotation(to: Launches, node: ops.Node, state: Paged) -> ops.Rotate | None:
 
 def remember(to: Launches, node: ops.Remember) -> View:
     """This also rotates the keys, and the queries that will attend to them if they turn alike."""
-    state, reader, pages = node.state, to.readers[node][0], to.pages[node.state]
-    assert isinstance(reader, ops.Attend)
-    turn, other = _rotation(to, node.keys, state), _rotation(to, reader.queries, state)
+    state, pages = node.state, to.pages[node.state]
+    reader = next((reader for reader in to.readers[node] if isinstance(reader, ops.Attend)), None)
+    turn, other = _rotation(to, node.keys, state), _rotation(to, reader.queries, state) if reader else None
     queries = out = None
     if turn and other and other is not turn and (turn.angles, turn.adjacent) == (other.angles, other.adjacent):
         queries, out = to.view(other.x), to.result(other)
@@ -34,7 +35,10 @@ def remember(to: Launches, node: ops.Remember) -> View:
     keys, turns = (to.view(turn.x), to.view(turn.angles)) if turn else (to.view(node.keys), None)
     values = to.view(node.values) if node.values else ABSENT
     sources = (*(queries or ABSENT), *keys, *values, *(turns or ABSENT), *to.inputs.view("slots", state))
-    settings = {"H": _heads(to, state, reader.heads // state.heads), "ADJACENT": bool(turn and turn.adjacent)}
+    settings = {
+        "H": _heads(to, state, reader.heads // state.heads if reader else 1),
+        "ADJACENT": bool(turn and turn.adjacent),
+    }
     grid = (to.rows(node), state.heads)
     to.launch(attention.remember, grid, *sources, pages.codes, pages.scales, *(out or ABSENT), **settings)
     return keys
@@ -43,6 +47,13 @@ def remember(to: Launches, node: ops.Remember) -> View:
 def recall(to: Launches, node: ops.Recall) -> View:
     """Attention reads the pages itself, so nothing is launched and the result has no rows."""
     return to.fresh(0, node.width)
+
+
+def shelved(to: Launches, node: Shelved) -> View:
+    state, pages = node.memory.state, to.pages[node.memory.state]
+    to.view(node.memory)
+    slots = to.inputs.earlier_slots() if node.back else to.inputs.view("slots", state)
+    return to.across(attention.shelved, to.result(node), *slots, pages.codes, pages.scales, H=_heads(to, state, 1))
 
 
 def attend(to: Launches, node: ops.Attend) -> View:

@@ -1,0 +1,30 @@
+"""The names and settings of the blocks that predict further tokens. GGUF numbers them after the trunk's."""
+
+from types import MappingProxyType
+
+from plait.formats.settings import Settings
+from plait.models.hf.source import Draft
+
+MTP_ALIASES = MappingProxyType({"num_mtp_layers": "num_nextn_predict_layers"})
+_MODULES = ("enorm", "hnorm", "eh_proj", "embed_tokens", "shared_head.norm", "shared_head.head")
+FURTHER_NAMES = MappingProxyType(
+    {f"layers.{{}}.{name}": f"blk.{{}}.nextn.{name.replace('.', '_')}" for name in _MODULES}
+)
+
+
+def numbered_on(name: str, config: Settings) -> str | None:
+    """A `Source.further` for checkpoints that number these blocks as GGUF does."""
+    kind, _, rest = name.partition(".")
+    count, number = config.integer("num_nextn_predict_layers", 0, low=0), rest.partition(".")[0]
+    if not (count and kind == "layers" and number.isdecimal() and len(number) < 10):
+        return None
+    return name if 0 <= int(number) - config.integer("num_hidden_layers") < count else None
+
+
+def translate_further(draft: Draft, count: int) -> None:
+    """A count that is listed for each layer is the largest of the trunk's in these blocks, and a flag is off."""
+    settings, layers = draft.settings, draft.settings["block_count"]
+    for key, value in settings.items():
+        if isinstance(value, list) and len(value) == layers and key.startswith(("attention.", "feed_forward")):
+            settings[key] = value + [False if isinstance(value[0], bool) else max(value)] * count
+    settings["block_count"], settings["nextn_predict_layers"] = layers + count, count
