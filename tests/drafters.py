@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from plait.adapter import Mix
-from plait.api.drafters import _head_drafter
+from plait.api.drafters import head_drafter
 from plait.convert import convert
 from plait.engine.speculation.drafter import Draft
 from tests.recipes import DECODER, VOCAB, WIDTH, rope
@@ -226,7 +226,7 @@ class Overheard(Draft):
 def drafted_logits(context, guesses):
     """What the engine's drafter computes for each sequence, given its newest token and the guesses to make."""
     drafts = {seq: Overheard(seq, context.length(seq), tokens) for seq, tokens in guesses.items()}
-    with closing(_head_drafter(context, context.description.head).draft(list(drafts.values()))) as rounds:
+    with closing(head_drafter(context, context.description.head).draft(list(drafts.values()))) as rounds:
         while any(draft.open for draft in drafts.values()):
             next(rounds)
     return {seq: draft.logits for seq, draft in drafts.items()}

@@ -18,7 +18,8 @@ from plait.models import describe
 from plait.models.mtp import mtp_from, own_mtp
 from plait.quant.tensor import Tensor
 from tests.adapters import random_adapter
-from tests.models.running import TOLERANCE, batch, embedded, running, tokens
+from tests.models.running import TOLERANCE, batch, embedded, every_row, running, tokens
+from tests.models.test_peer import peer
 from tests.mtp import FAMILIES, drafted, with_own_head, write_counter
 from tests.tiny import LAYERS, VOCAB, WIDTH, nmse
 
@@ -79,6 +80,13 @@ def test_a_head_changes_no_logits_and_survives_convert(headed, gguf, name):
     assert converted.metadata[f"{converted.architecture}.block_count"] == LAYERS + 1
 
 
+@pytest.mark.peer
+@families
+def test_llama_cpp_runs_a_converted_model_that_has_a_head(headed, gguf, name):
+    with peer(gguf(name)) as llama:
+        assert nmse(llama.decode({0: PROMPT}, "all"), every_row(headed(name).description, PROMPT)) <= TOLERANCE
+
+
 def test_a_heads_own_tables_win_and_its_norm_falls_back(gguf):
     file, name = open_checkpoint(gguf("glm4moe")), f"blk.{LAYERS}.nextn"
 
@@ -117,9 +125,9 @@ def test_memory_follows_drafts_rejections_and_copies(headed, name, length, kept,
         context.remove(0, length + kept)
         if kept:
             context.decode(batch({"tokens": checked[:kept], "seq": 3}))
-        room = context.room
+        room = context.room, context.pages_held
         found = [drafted(context, GUESSES, seq).tobytes() for seq in range(4)]
-        assert len(set(found)) == 1 and context.room == room
+        assert len(set(found)) == 1 and (context.room, context.pages_held) == room
 
 
 def test_adapters_reach_a_head_through_hidden_states(headed):
@@ -129,6 +137,14 @@ def test_adapters_reach_a_head_through_hidden_states(headed):
         context.decode(batch({"tokens": PROMPT}, {"tokens": PROMPT, "seq": 1, "adapters": {adapter: 1.0}}))
         assert np.array_equal(drafted(context, GUESSES), after_prompt(description))
         assert nmse(drafted(context, GUESSES, 1), after_prompt(description)) > TOLERANCE
+
+
+def test_drafting_gives_back_the_pages_that_it_took(headed):
+    with running(headed("glm4moe").description, size=64, sequences=1) as context:
+        context.decode(batch({"tokens": PROMPT}))
+        for _ in range(4):
+            drafted(context, GUESSES)
+            assert (context.pages_held, context.room) == (1, 33)
 
 
 def test_drafting_in_a_full_context_loses_nothing(headed):

@@ -69,7 +69,9 @@ def test_every_damaged_byte_and_every_wrong_length_is_refused(path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 3}, "format version 3"),
+        ({"version": 4}, "format version 4"),
+        ({"version": 3, "drafter": {"bytes": -1}}, "drafter's memory has no size"),
+        ({"version": 3, "drafter": {"bytes": 8}}, "damaged: it has"),
         ({"version": 2, "adapters": [[2, "00"]]}, "adapters are impossible"),
         ({"version": 2, "adapters": [[0, 7]]}, "adapters are impossible"),
         ({"version": 2, "adapters": [[0, "00"]]}, "saved with adapters"),

@@ -73,6 +73,7 @@ def describe(**changes):
     settings = {"architecture": "toy", "fingerprint": "toy-1", "vocab_size": VOCAB, "input_width": WIDTH, "layers": 2}
     settings |= {"usual_size": 256, "max_position": None, "tag_count": TAGS, "multi_axis": False, "causal": True}
     made = SimpleNamespace(**settings | {"states": STATES, "graph": graph} | changes, for_size=lambda size: made)
+    made.head, made.trunk_states = None, made.states
     return made
 
 

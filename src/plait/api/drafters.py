@@ -81,7 +81,7 @@ class Drafters:
             return Speculation()
         drafters: list[Drafter] = [Lookup()] if self._looks_up else []
         if head := context.description.head:
-            drafters.append(_head_drafter(context, head))
+            drafters.append(head_drafter(context, head))
         if self._small and self._backend:
             from plait.engine.speculation.small_model import SmallModel
 
@@ -120,7 +120,7 @@ def _head_in(file: Checkpoint, target: Description, recode: Recode | None) -> He
     return mtp_from(file, target, recode)
 
 
-def _head_drafter(context: Context, head: Head) -> Drafter:
+def head_drafter(context: Context, head: Head) -> Drafter:
     from plait.engine.speculation.assistant import AssistantDrafter
     from plait.engine.speculation.block import BlockDrafter
     from plait.engine.speculation.mtp import MtpDrafter

@@ -28,7 +28,6 @@ class Seen(NamedTuple):
 class Head:
     """Its states are `Paged`, with layer numbers past the trunk's. A window may be no wider than the trunk's widest."""
 
-    kind: str  # chooses the engine's drafter, and names it
     follow: Callable[[Seen], Sequence[Remember]]
     # Each gives "logits" for the output rows. Draft n runs graph n, or the last if there are fewer.
     drafts: Sequence[Graph]

@@ -119,7 +119,7 @@ def _head(target: Description, file: Checkpoint, tensors: Mapping[str, Tensor], 
 
     drafts = [finished(_draft(blocks[first:], trunk.rows()[0])) for first in range(len(blocks))]
     types = {name: tensor.layout.name for name, tensor in weights.taken.items()}
-    return Head("mtp", follow, drafts, cache(lambda: fingerprint(replace(file, tensors=tensors), {}, types)))
+    return Head(follow, drafts, cache(lambda: fingerprint(replace(file, tensors=tensors), {}, types)))
 
 
 def own_mtp(target: Description, recode: Recode | None = None) -> Head | None:

@@ -89,7 +89,6 @@ class DFlash:
         require_fit(mask < size, f"its mask is token {mask}, and this model has {size} tokens")
         self._ends.check(target)
         return Head(
-            "dflash",
             self._follow,
             [self._draft(target)],
             fingerprint,

@@ -68,4 +68,4 @@ class Eagle3:
             return [self._attention.remember(self._input(seen.rows, self._state_norm(Shelved(fused))))]
 
         drafts, reads_hidden = [self._draft(target)], target.layers in layers
-        return Head("eagle3", follow, drafts, fingerprint, reads_hidden, tokens=self._ends.tokens)
+        return Head(follow, drafts, fingerprint, reads_hidden, tokens=self._ends.tokens)

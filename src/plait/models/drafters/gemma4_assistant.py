@@ -89,6 +89,4 @@ class Assistant:
         blocks = self._blocks([_last_like(wanted, target) for wanted in self._wanted])
         # Every guess is made in one row, so the first reads the target's state and the others the row's own.
         drafts = [self._draft(target, blocks, back) for back in (1, 0)]
-        return Head(
-            "gemma4-assistant", lambda seen: [shelve(seen.hidden, self._shelf)], drafts, fingerprint, blind=True
-        )
+        return Head(lambda seen: [shelve(seen.hidden, self._shelf)], drafts, fingerprint, blind=True)
