@@ -112,7 +112,7 @@ def test_every_sampling_option_has_a_flag():
         (["two", "words"], "quotes"),
         ([], "give a prompt"),
         (["a", "-i"], "terminal"),
-        (["a", "-md", "draft.gguf"], "-md"),
+        (["a", "-mu", "model.gguf"], "-mu"),
         (["a", "--temp", "hot"], "hot"),
         (["a", "--top-p", "7"], "top_p"),
         (["a", "-l", "5"], "15043+1"),

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 # The curve is kept at these numbers of rows, and is straight between them.
 KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256, 512)
-# Before anything is measured, each further row is taken to add this share of a one-row step.
-CPU_ROW = 0.15
-GPU_ROW = 0.02
+# Before anything is measured: the rows at which a step's arithmetic takes as long as reading the weights.
+CPU_KNEE = 4
+GPU_KNEE = 32
 # The spread of the logarithm of the ratio of two like steps, and the most spreads that one surprise counts for.
 NOISE = 0.15
 OUTLIER = 2.0
@@ -31,10 +31,12 @@ class Costs:
 
     def __init__(self, accelerated: bool) -> None:
         rows = np.array(KNOTS, float)
-        self._prior = np.log1p((rows - 1) * (GPU_ROW if accelerated else CPU_ROW))
+        times = np.hypot(rows, GPU_KNEE if accelerated else CPU_KNEE)
+        self._prior = np.log(times / times[0])
         size = np.log(rows)
         # The whole curve may be steeper, it may bend, and a kernel's tile may put a step in it.
-        self._doubt = 0.03 * np.outer(size, size) + 0.02 * np.minimum.outer(size, size) + 0.002 * np.diag(size > 0)
+        tiles = 0.002 * np.diag((rows > 1) & (rows < 8))
+        self._doubt = 0.03 * np.outer(size, size) + 0.02 * np.minimum.outer(size, size) + tiles
         self._curve, self._covariance = self._prior, self._doubt
         self._weights = np.array([np.interp(np.arange(KNOTS[-1] + 1), rows, knot) for knot in np.eye(len(rows))]).T
         self._table = self._tabulated(self._curve)

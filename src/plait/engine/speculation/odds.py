@@ -5,7 +5,7 @@ from collections import defaultdict
 
 EDGES = (0.2, 0.3, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.94, 0.98)
 # How many guesses the estimate from above is worth: the confidence for all answers' odds, and those for one answer's.
-PRIOR = 6.0
+PRIOR = 4.0
 
 # A band of confidence, and whether an earlier drafter made the same guess, or None if it made none.
 Kind = tuple[int, bool | None]
@@ -35,9 +35,9 @@ class Outlook:
     """The spread of a drafter's latest chances, which says what its next guess is likely to be worth."""
 
     LEVELS = (0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95)
-    MEMORY = 128
+    MEMORY = 64
     # Each level keeps this count, since any text may turn predictable.
-    HOPE = 0.5
+    HOPE = 0.3
 
     def __init__(self) -> None:
         self._counts = [0.0] * len(self.LEVELS)

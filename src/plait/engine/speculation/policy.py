@@ -18,11 +18,11 @@ from plait.engine.speculation.odds import Kind, Odds, Outlook, kind_of
 # The share of the time that goes to trying a drafter that does not seem to pay.
 PROBING = 0.01
 # The weight of one step in the recent speed-up.
-RECENCY = 0.1
+RECENCY = 0.05
 # A row must promise this many tokens more than it costs, as both figures are estimates.
-MARGIN = 0.03
+MARGIN = 0.1
 # A drafter is not asked to better a first guess that has this chance.
-SURE = 0.85
+SURE = 0.8
 
 
 class Source:
@@ -140,15 +140,17 @@ class Policy:
         costs.record(rows, rows + checked, seconds)
         # One slow round, which read a prompt or compiled, says nothing of the next.
         spent = costs.of(rows + checked) + min(self._drafting / costs.unit, costs.of(rows))
-        self._made += RECENCY * (1 + sum(max(len(own) - 1, 0) for own in tokens) / rows - self._made)
-        self._plain += RECENCY * (spent / costs.of(rows) - self._plain)
+        made, plain = 1 + sum(max(len(own) - 1, 0) for own in tokens) / rows, spent / costs.of(rows)
+        self._made += RECENCY * (made - self._made)
+        self._plain += RECENCY * (plain - self._plain)
         for source in self._sources:
             source.credit = min(source.credit + PROBING * seconds, 0.0)
 
     def _row_price(self, rows: int, rate: float) -> float:
         """Of the next few rows, since a kernel's tile can make one dear and those after it cheap."""
-        of = self._cost
-        return MARGIN + rate * min((of(rows + more) - of(rows)) / more for more in (1, 3))
+        cost, stride = self._cost, len(self._bets) // 2 + 1
+        slope = min((cost(rows + more) - cost(rows)) / more for more in (stride, 3 * stride))
+        return MARGIN + rate * slope
 
     def _run(self, source: Source, seats: Sequence[Seat], rows: int, rate: float) -> None:
         wanted = [at for at, bets in enumerate(self._bets) if self._least or all(b.reached[1] < SURE for b in bets)]

@@ -12,11 +12,11 @@ from plait.runtime.context import Context
 # A long prompt may have a short answer. So it is read only once the answer has a token for every so many of its rows.
 ROWS_PER_TOKEN = 16
 FREE_ROWS = 64
-# Tokenizers number their tokens from the commonest, so the head is cut to the first part of the vocabulary,
-HEAD_SHARE = 0.5
+# Tokenizers number their tokens from the commonest, so a larger head is cut to this many rows,
+HEAD_ROWS = 65536
 # unless more than this share of the latest tokens are outside it, as in a language that the tokenizer met late.
-MOST_MISSED = 0.1
-LATEST = 64
+MOST_MISSED = 0.02
+LATEST = 128
 
 
 class SmallModel(Transcribing):
@@ -30,7 +30,7 @@ class SmallModel(Transcribing):
         self._context = context
         own = context.description.vocab_size
         self._whole_head = min(own, vocab_size)
-        self._short_head = max(int(self._whole_head * HEAD_SHARE), 1)
+        self._short_head = min(self._whole_head, HEAD_ROWS)
         self._unknown = dict.fromkeys([ord(BLANK), *range(own, vocab_size)])
         self._limit = min(context.size, context.description.max_position or context.description.context_length)
         self._held: dict[int, str] = {}  # what its memory has for each sequence, the last guesses included
@@ -90,6 +90,8 @@ class SmallModel(Transcribing):
         return text[rows:]
 
     def _head_rows(self, drafts: Sequence[Draft]) -> int:
+        if self._short_head == self._whole_head:
+            return self._whole_head
         latest = "".join(self.text(draft)[-LATEST:] for draft in drafts).replace(BLANK, "")
         missed = sum(map(chr(self._short_head).__le__, latest))
         return self._whole_head if missed > MOST_MISSED * len(latest) else self._short_head
