@@ -13,8 +13,9 @@ import numpy as np
 
 from plait.backends.cpu.kernel import Kernel
 from plait.backends.cpu.kernels import numerics
+from plait.backends.cpu.kernels.transposing import runs_in, transpose
 from plait.backends.cpu.simd import Index, Pointer, Type, Value, f32, i8, i32, i64, u8, u16, u32
-from plait.quant.layouts import Bits, Blocks, Field, Grid, Plane
+from plait.quant.layouts import Bits, Blocks, Field, Grid, Layout, Plane
 
 EACH_BYTE = 0x01010101
 # A product with this copies seven bits four times, so that bits i and i + 4 land in the nibbles of byte i.
@@ -22,8 +23,11 @@ _SPREAD = 0x00204081
 
 
 @cache
-def units_of(layout: Blocks) -> Mapping[int, Type]:
-    """By offset. Each of the block's floats and planes starts a unit."""
+def units_of(layout: Layout) -> Mapping[int, Type]:
+    """By offset. Each of the block's floats and planes starts a unit. A float type's block is 32 numbers."""
+    if not isinstance(layout, Blocks):
+        size = layout.block_bytes
+        return dict.fromkeys(range(0, 32 * size, size), u32 if size == 4 else u16)
     floats = [start for start in (layout.d, layout.m) if isinstance(start, int)]
     ends = [start + (1 if layout.exponent else 2) for start in floats]
     cuts = sorted({0, *floats, *ends, *(plane.offset for plane in layout.planes), layout.block_bytes})
@@ -31,11 +35,31 @@ def units_of(layout: Blocks) -> Mapping[int, Type]:
     return {offset: {1: u8, 2: u16, 4: u32}[size] for offset, size in sizes.items()}
 
 
-def pack_block(layout: Blocks, panel: int, source: Pointer, target: Pointer, row: Index) -> None:
-    bitwise = [plane.offset for plane in layout.planes if plane.run == 1]
-    for offset, unit in units_of(layout).items():
+def pack_block(layout: Layout, panel: int, source: Pointer, target: Pointer, row: Index) -> None:
+    _pack_units(layout, units_of(layout), panel, source, target, row)
+
+
+def pack_panel(k: Kernel, layout: Layout, source: Pointer, stride: Value, target: Pointer) -> None:
+    """`pack_block` for all of a panel's rows, which are `stride` bytes apart."""
+    panel, units, bitwise = k.isa.panel, dict(units_of(layout)), _bitwise(layout)
+    for run in runs_in({offset: unit for offset, unit in units.items() if offset not in bitwise}):
+        transpose(source + run.start, stride, (target + run.start * panel).view(units[run.start]), panel)
+        for offset in run:
+            del units[offset]
+    for row in k.range(panel):
+        _pack_units(layout, units, panel, source + stride * row, target, row)
+
+
+def _pack_units(
+    layout: Layout, units: Mapping[int, Type], panel: int, source: Pointer, target: Pointer, row: Index
+) -> None:
+    for offset, unit in units.items():
         value = (source + offset).view(unit)[0]
-        (target + offset * panel).view(unit)[row] = _deal_bits(value) if offset in bitwise else value
+        (target + offset * panel).view(unit)[row] = _deal_bits(value) if offset in _bitwise(layout) else value
+
+
+def _bitwise(layout: Layout) -> list[int]:
+    return [plane.offset for plane in layout.planes if plane.run == 1] if isinstance(layout, Blocks) else []
 
 
 def _packed_bits(plane: Plane, column: int) -> Bits:

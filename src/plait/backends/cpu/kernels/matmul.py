@@ -7,6 +7,7 @@ A packed matrix is [panels, blocks, panel * block bytes]. Prepared activations a
 from collections.abc import Callable, Iterator
 
 from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row
+from plait.backends.cpu.kernels.blocks import pack_block, pack_panel
 from plait.backends.cpu.kernels.panels import Format, format_of
 from plait.backends.cpu.simd import Index, Operand, Pointer, Value, Variable, f32, i64, u32
 from plait.quant.layouts import Layout
@@ -26,16 +27,15 @@ def pack(k: Kernel, source: Bytes, target: Bytes, panels: Int, blocks: Int, *, l
     for index in k.range(panels):
         start = index * blocks * (panel * form.block_bytes)
         for block in k.range(blocks):
-            for row in k.range(panel):
-                origin = source + start + (row * blocks + block) * form.block_bytes
-                form.pack(k, origin, target + start + block * (panel * form.block_bytes), row)
+            home = target + start + block * (panel * form.block_bytes)
+            pack_panel(k, layout, source + start + block * form.block_bytes, blocks * form.block_bytes, home)
 
 
 def decode(k: Kernel, source: Bytes, target: Floats, count: Int, scratch: Bytes, *, layout: Layout) -> None:
     """`count` weights as floats, from the file's blocks. `scratch` has room for a panel's block."""
     form = format_of(layout, k.isa)
     for block in k.range(count // form.block):
-        form.pack(k, source + block * form.block_bytes, scratch, 0)
+        pack_block(layout, k.isa.panel, source + block * form.block_bytes, scratch, 0)
         _write_block(k, form, scratch, 0, target + block * form.block, 1)
 
 

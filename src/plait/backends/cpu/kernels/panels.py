@@ -11,7 +11,7 @@ from plait.backends.cpu.dots import Avx2WideDot
 from plait.backends.cpu.isa import Isa
 from plait.backends.cpu.kernel import Kernel
 from plait.backends.cpu.kernels import numerics
-from plait.backends.cpu.kernels.blocks import EACH_BYTE, Reader, pack_block
+from plait.backends.cpu.kernels.blocks import EACH_BYTE, Reader
 from plait.backends.cpu.simd import Index, Pointer, Value, Variable, f32, i8, i16, i32, u8, u16, u32
 from plait.quant.layouts import BF16, F32, Blocks, Layout
 
@@ -25,7 +25,7 @@ def load_floats(k: Kernel, source: Pointer, lanes: int, layout: Layout) -> Value
 
 
 class Format(ABC):
-    """How a weight type is packed, unpacked and multiplied."""
+    """How a weight type is unpacked and multiplied."""
 
     block: int  # columns in a block
     block_bytes: int
@@ -35,10 +35,6 @@ class Format(ABC):
     holds_totals = True  # whether a tile has the registers for its totals
     activation_bytes: int  # bytes for 32 prepared activations
     activation_form: tuple[object, ...] = ()  # types that agree in this can share prepared activations
-
-    @abstractmethod
-    def pack(self, k: Kernel, source: Pointer, target: Pointer, row: Index) -> None:
-        """Copy one row's block into a panel's block."""
 
     @abstractmethod
     def unpack(self, k: Kernel, block: Pointer, row: Index, lanes: int) -> Iterator[Iterator[Value]]:
@@ -72,11 +68,6 @@ class FloatFormat(Format):
     def __init__(self, layout: Layout, isa: Isa) -> None:
         self.layout, self.panel, self.rows = layout, isa.panel, isa.float_rows
         self.block_bytes = layout.row_bytes(self.block)
-
-    def pack(self, k: Kernel, source: Pointer, target: Pointer, row: Index) -> None:
-        unit = u32 if self.layout == F32 else u16
-        for column in range(self.block):
-            target.view(unit)[row + column * self.panel] = source.view(unit)[column]
 
     def unpack(self, k: Kernel, block: Pointer, row: Index, lanes: int) -> Iterator[Iterator[Value]]:
         starts = (block + (row + column * self.panel) * self.layout.block_bytes for column in range(self.group))
@@ -117,9 +108,6 @@ class BlockFormat(Format):
         self.lines = self.words + 1 + self.has_offset
         self.activation_bytes = 32 * self.code_bytes + 4 + 4 * (32 // self.group)
         self.activation_form = (self.code_bytes, self.group, self.has_offset, self.zero and (self.zero, self.dot))
-
-    def pack(self, k: Kernel, source: Pointer, target: Pointer, row: Index) -> None:
-        pack_block(self.layout, self.panel, source, target, row)
 
     def unpack(self, k: Kernel, block: Pointer, row: Index, lanes: int) -> Iterator[Iterator[Value]]:
         reader = Reader(k, self.layout, block, row, lanes)
