@@ -11,6 +11,7 @@ import pytest
 
 from plait.backends.cpu import isa, system
 from plait.backends.cpu.backend import CpuBackend
+from plait.backends.cpu.kernel_cache import KEPT_VERSIONS, KernelCache
 from plait.errors import InputError, UnsupportedError
 from plait.graph import ops
 from plait.quant.layouts import Q4_K
@@ -37,12 +38,32 @@ def test_compiling_is_announced_once_and_a_damaged_cache_is_rebuilt(tmp_path, mo
     monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path))
     wanted, notes = run_afresh()
     assert len(notes) == 1
-    for path in (tmp_path / "kernels").iterdir():
+    for path in tmp_path.glob("kernels/*/*"):
         path.write_bytes(damage(path.read_bytes()))
     for announcements in (1, 0):
         found, notes = run_afresh()
         np.testing.assert_array_equal(found, wanted)
         assert len(notes) == announcements
+
+
+def test_the_cache_keeps_the_versions_used_last_and_nothing_else_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path))
+    folders = [tmp_path / "kernels" / name for name in ("notes", *(f"{age:032x}" for age in range(12)))]
+    for used, folder in enumerate(folders):
+        folder.mkdir(parents=True)
+        (folder / "code").touch()
+        os.utime(folder, (used, used))
+    KernelCache().write("name", b"code")
+    assert [folder for folder in folders if folder.exists()] == [folders[0], *folders[1 - KEPT_VERSIONS :]]
+    assert KernelCache().read("name") == b"code"
+
+
+@pytest.mark.parametrize(("size", "taken"), [(2 << 20, False), (3 << 20, True), (5 << 20, True), (6 << 20, False)])
+def test_touched_memory_goes_once_to_weights_of_about_its_size(size, taken):
+    touched = system.Touched(3 << 20, 5 << 20)
+    memory = touched.take(size)
+    assert (len(memory) == size and not memory.any()) if taken else memory is None
+    assert touched.take(size) is None
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):

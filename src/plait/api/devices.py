@@ -18,6 +18,7 @@ from plait.runtime.capacity import Budget, kv_layout
 from plait.runtime.checks import whole
 
 if TYPE_CHECKING:
+    from plait.backends.cpu.system import Touched
     from plait.placement.needs import Needs
     from plait.placement.placement import Placement
 
@@ -38,7 +39,9 @@ class Devices:
         tensor_devices: Mapping[str, str] | None,
         expert_cache: int | str | None,
         setup: Setup,
+        touched: "Touched | None" = None,
     ) -> None:
+        self._touched = touched
         self._threads = None if threads is None else whole("threads", threads, 1)
         self._gpu_layers = None if gpu_layers is None else whole("gpu_layers", gpu_layers)
         self._cpu_moe = sys.maxsize * cpu_moe if isinstance(cpu_moe, bool) else whole("cpu_moe", cpu_moe)
@@ -64,7 +67,9 @@ class Devices:
     def _host(self) -> Backend:
         from plait.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(self._threads, notify=self._notify)
+        backend = CpuBackend(self._threads, notify=self._notify)
+        backend.weights.touched = self._touched
+        return backend
 
     def _backend(self, number: int) -> Backend:
         return self._gpus[number - 1] if number else self._host

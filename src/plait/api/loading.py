@@ -4,21 +4,18 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from plait.api.devices import Devices
-from plait.api.drafters import Drafters, Speculate
-from plait.api.model import Model, Setup
-from plait.convert import quantizer
-from plait.convert.mixes import mix_named
-from plait.engine.images import Eyes
+from plait.api.starting import collector_paused, memory_for
 from plait.errors import InputError
-from plait.formats import Checkpoint, open_checkpoint
-from plait.models import Description, describe, recognise
-from plait.models.weights import Recode
-from plait.runtime.capacity import kv_layout
-from plait.runtime.checks import whole
 
 if TYPE_CHECKING:
+    from plait.api.devices import Devices
+    from plait.api.drafters import Speculate
+    from plait.api.model import Model
+    from plait.engine.images import Eyes
+    from plait.formats import Checkpoint
+    from plait.models import Description
     from plait.models.vision.description import Vision
+    from plait.models.weights import Recode
 
 MAX_SEQUENCES = 4096
 
@@ -29,7 +26,7 @@ def load(
     mmproj: str | os.PathLike[str] | None = None,
     image_max_tokens: int | None = None,
     draft: str | os.PathLike[str] | None = None,
-    speculate: Speculate = None,
+    speculate: "Speculate" = None,
     draft_max: int | None = None,
     draft_min: int = 0,
     quant: str | None = None,
@@ -46,7 +43,7 @@ def load(
     chat_template: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
-) -> Model:
+) -> "Model":
     """Load a GGUF file, a Hugging Face folder, or a hub name such as `org/repo` or `org/repo:Q4_K_M`.
 
     Args:
@@ -72,41 +69,59 @@ def load(
         overrides: GGUF settings to replace, named without the architecture, such as {"rope.freq_base": 1e6}.
         quiet: Print no notices or progress bars on stderr.
     """
-    kv_layout(kv_type, ())
-    if not isinstance(chat_template, str | None):
-        raise InputError(f"chat_template must be a template's text, not {type(chat_template).__name__}")
-    _check_keywords("overrides", overrides)
-    _check_keywords("tensor_devices", tensor_devices)
-    setup = Setup(
-        None if context_size is None else whole("context_size", context_size, 1),
-        whole("micro_batch", micro_batch, 1),
-        kv_type,
-        whole("max_sequences", max_sequences, 1, MAX_SEQUENCES),
-        chat_template,
-        quiet,
-    )
-    image_rows = None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1)
-    mix = None if quant is None else mix_named(quant)
-    devices = Devices(device, threads, gpu_layers, cpu_moe, tensor_devices, expert_cache, setup)
-    drafters = Drafters(draft, speculate, draft_max, draft_min)
-    checkpoint = open_checkpoint(source, screen=recognise)
-    recode = quantizer(mix.name, checkpoint, overrides) if mix else None
-    description = drafters.describe(checkpoint, describe(checkpoint, recode=recode, overrides=overrides), recode, quiet)
-    backend = devices.load(description, recoded=recode is not None)
-    drafters.load(devices)
-    eyes = _eyes(checkpoint, description, devices, mmproj, quantizer(mix.for_encoders) if mix else None, image_rows)
-    return Model(checkpoint, description, backend, eyes, drafters, setup)
+    as_stored = device == "cpu" and quant is None and expert_cache is None
+    with collector_paused(), memory_for(source if as_stored else None) as touched:
+        # These come late so that they run while the weights' pages are cleared.
+        from plait.api.devices import Devices
+        from plait.api.drafters import Drafters
+        from plait.api.model import Model, Setup
+        from plait.formats import open_checkpoint
+        from plait.models import describe, recognise
+        from plait.runtime.capacity import kv_layout
+        from plait.runtime.checks import whole
+
+        kv_layout(kv_type, ())
+        if not isinstance(chat_template, str | None):
+            raise InputError(f"chat_template must be a template's text, not {type(chat_template).__name__}")
+        _check_keywords("overrides", overrides)
+        _check_keywords("tensor_devices", tensor_devices)
+        setup = Setup(
+            None if context_size is None else whole("context_size", context_size, 1),
+            whole("micro_batch", micro_batch, 1),
+            kv_type,
+            whole("max_sequences", max_sequences, 1, MAX_SEQUENCES),
+            chat_template,
+            quiet,
+        )
+        image_rows = None if image_max_tokens is None else whole("image_max_tokens", image_max_tokens, 1)
+        if quant is not None:
+            from plait.convert import quantizer
+            from plait.convert.mixes import mix_named
+
+        mix = None if quant is None else mix_named(quant)
+        devices = Devices(device, threads, gpu_layers, cpu_moe, tensor_devices, expert_cache, setup, touched)
+        drafters = Drafters(draft, speculate, draft_max, draft_min)
+        checkpoint = open_checkpoint(source, screen=recognise)
+        recode = quantizer(mix.name, checkpoint, overrides) if mix else None
+        description = drafters.describe(
+            checkpoint, describe(checkpoint, recode=recode, overrides=overrides), recode, quiet
+        )
+        backend = devices.load(description, recoded=recode is not None)
+        drafters.load(devices)
+        eyes = _eyes(checkpoint, description, devices, mmproj, quantizer(mix.for_encoders) if mix else None, image_rows)
+        return Model(checkpoint, description, backend, eyes, drafters, setup)
 
 
 def _eyes(
-    checkpoint: Checkpoint,
-    description: Description,
-    devices: Devices,
+    checkpoint: "Checkpoint",
+    description: "Description",
+    devices: "Devices",
     mmproj: str | os.PathLike[str] | None,
-    recode: Recode | None,
+    recode: "Recode | None",
     image_rows: int | None,
-) -> Eyes:
+) -> "Eyes":
     """An encoder that was named or limited is checked now. Any other waits for the first picture: text pays nothing."""
+    from plait.engine.images import Eyes
 
     def find() -> "Vision | None":
         from plait.formats.mmproj import open_mmproj

@@ -28,7 +28,7 @@ from plait.media.picture import Picture
 from plait.models import Description
 from plait.runtime.checks import whole
 from plait.runtime.context import Context
-from plait.text.tokenizer import Tokenizer
+from plait.text.tokenizer import Tokenizer, all_below
 
 if TYPE_CHECKING:
     from plait.api.drafters import Drafters
@@ -97,6 +97,8 @@ class Model:
         self._lock = threading.Lock()  # keeps a new context or adapter from slipping past `close`
         self._closed = False
         self._context = self._new_context(setup, setup.max_sequences + CACHED_SEQUENCES, None, drafters.share)
+        if description.generates and not backend.remote:
+            self._context.prepare()
         self.context_size = longest_sequence(self._context)
         self.engine = Engine(self._context, setup.max_sequences, drafters.start(self._context))
 
@@ -149,6 +151,8 @@ class Model:
     def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The reverse of `tokenize`. `special=False` leaves control markers out."""
         tokenizer, last = self.tokenizer, max(self.description.vocab_size, self.tokenizer.size) - 1
+        if isinstance(ids, list) and all_below(ids, tokenizer.size):
+            return tokenizer.decode(ids, special=special)
         checked = _each("ids", ids, lambda token: whole("a token", token, 0, last))
         return tokenizer.decode([token for token in checked if token < tokenizer.size], special=special)
 

@@ -176,6 +176,11 @@ class Context:
                 if not (windowed or unfinished):
                     self._ledger.withdraw(draft)
 
+    def prepare(self) -> None:
+        """Build the program of a plain `decode` now, so that the first prompt's time includes no compiling."""
+        with self._lock:
+            self._program(("none", (), True, False, None), ())
+
     def length(self, seq: int = 0) -> int:
         """The rows that a sequence holds."""
         return self._ledger.history(self._sequence(seq)).length

@@ -3,12 +3,9 @@
 import contextlib
 import ctypes
 import hashlib
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -18,16 +15,20 @@ from numpy.typing import NDArray
 
 from plait.backends.cpu.isa import Isa
 from plait.backends.cpu.kernel import KernelFunction, trace
+from plait.backends.cpu.kernel_cache import KernelCache
 
 NATIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _IN_ORDER = (ctypes.c_int64 * 32)(*range(32))
-_DIGEST_BYTES = 32
 
 
 def target_machine(isa: Isa, triple: str | None = None) -> Any:
     """A code generator that uses only the set's instructions, for this machine or for `triple`."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    else:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(triple or llvm.get_process_triple())
     features = ",".join(f"+{feature}" for feature in isa.features)
     return target.create_target_machine(features=features, opt=2, jit=True)
@@ -60,25 +61,6 @@ def _in_written_order() -> Iterator[None]:
             llvm.set_option("plait", f"-{switch}=true")
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("PLAIT_CACHE_DIR"):
-        return Path(chosen) / "kernels"
-    import platformdirs
-
-    return platformdirs.user_cache_path("plait", appauthor=False) / "kernels"
-
-
-def _source_digest() -> str:
-    """Covers every file that a kernel's code can depend on."""
-    package = Path(__file__).parents[2]
-    digest = hashlib.sha256()
-    for path in sorted(
-        [*Path(__file__).parent.rglob("*.py"), package / "quant/layouts.py", package / "graph/state.py"]
-    ):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
 class Native:
     """A loaded kernel."""
 
@@ -101,8 +83,8 @@ class Jit:
         # The engine takes over the code generator that it is given.
         empty = llvm.parse_assembly("")
         self._engine = llvm.create_mcjit_compiler(empty, target_machine(isa))
-        self._folder = cache_folder()
-        self._key = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info, self._machine.triple, isa.features)
+        self._cache = KernelCache()
+        self._key = (llvmlite.__version__, llvm.llvm_version_info, self._machine.triple, isa.features)
         self._loaded: dict[tuple[Any, ...], Native] = {}
         self._lock = threading.Lock()
 
@@ -117,7 +99,7 @@ class Jit:
     def _load(self, function: KernelFunction, settings: Mapping[str, Any]) -> Native:
         identity = repr((self._key, function.__module__, function.__name__, settings))
         name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-        code = self._read(name)
+        code = self._cache.read(name)
         if code is None:
             if self._notify:
                 self._notify("compiling kernels for this machine; they are kept for next time")
@@ -125,28 +107,10 @@ class Jit:
             module = optimise(trace(function, settings, name, self.isa), self._machine)
             with _in_written_order():
                 code = self._machine.emit_object(module)
-            self._write(name, code)
+            self._cache.write(name, code)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         return Native(function.__name__, self._engine.get_function_address(name), self._engine)
-
-    def _read(self, name: str) -> bytes | None:
-        """The cached code, if it is there and whole."""
-        try:
-            stored = (self._folder / name).read_bytes()
-        except OSError:
-            return None
-        code = stored[_DIGEST_BYTES:]
-        return code if stored[:_DIGEST_BYTES] == hashlib.sha256(name.encode() + code).digest() else None
-
-    def _write(self, name: str, code: bytes) -> None:
-        # A cache that cannot be written costs only the time to compile again.
-        with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-                draft = Path(folder, name)
-                draft.write_bytes(hashlib.sha256(name.encode() + code).digest() + code)
-                draft.replace(self._folder / name)
 
 
 @cache

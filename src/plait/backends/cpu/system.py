@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from plait.errors import NoRoomError
 
 _HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = 0x4000
+_TOUCHED_AT_ONCE = 64 << 20
 
 
 def _fields(path: Path) -> list[str]:
@@ -96,6 +98,33 @@ def reserve(size: int, dense: bool) -> NDArray[np.uint8]:
     array = np.frombuffer(region, np.uint8)
     start = -array.ctypes.data % slack if slack else 0
     return array[start : start + size]
+
+
+class Touched:
+    """`room` dense bytes, the first `size` of which a thread touches, so that their pages are cleared ahead of use."""
+
+    def __init__(self, size: int, room: int) -> None:
+        self._size = size
+        self._memory: NDArray[np.uint8] | None = reserve(room, dense=True)
+        self._thread = threading.Thread(target=self._touch, name="plait-touch", daemon=True)
+        self._thread.start()
+
+    def _touch(self) -> None:
+        for start in range(0, self._size, _TOUCHED_AT_ONCE):
+            if (memory := self._memory) is None:
+                return
+            # NumPy lets go of the GIL for this.
+            memory[start : min(start + _TOUCHED_AT_ONCE, self._size) : mmap.PAGESIZE] = 0
+
+    def take(self, size: int) -> NDArray[np.uint8] | None:
+        """The memory, once, if it holds `size` bytes and wastes none."""
+        memory = self._memory
+        self.drop()
+        return memory[:size] if memory is not None and self._size <= size <= len(memory) else None
+
+    def drop(self) -> None:
+        self._memory = None
+        self._thread.join()
 
 
 def yield_address() -> int:

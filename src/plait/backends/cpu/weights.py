@@ -42,6 +42,7 @@ class Packed:
 class Weights:
     def __init__(self, jit: Jit, threads: int) -> None:
         self._jit, self.threads = jit, threads
+        self.touched: system.Touched | None = None  # memory that the next `load` may use
         self.matrices: dict[Tensor, Packed] = {}
         # Adapters' factors, by the op that reads them. They go when their adapter does.
         self.factors: WeakKeyDictionary[LowRank, dict[type, Any]] = WeakKeyDictionary()
@@ -59,9 +60,7 @@ class Weights:
         if not shapes:
             return
         sizes = [-(-panels * size // 64) * 64 for panels, size, _ in shapes.values()]
-        if (total := sum(sizes)) > (free := system.free_memory()):
-            raise NoRoomError(f"the weights need {total / 1e9:.2f} GB of memory, and {free / 1e9:.2f} GB is free")
-        regions = np.split(system.reserve(total, dense=True), np.cumsum(sizes)[:-1])
+        regions = np.split(self._memory(sum(sizes)), np.cumsum(sizes)[:-1])
         packed = {
             tensor: Packed(region[: panels * size].reshape(panels, size), blocks)
             for (tensor, (panels, size, blocks)), region in zip(shapes.items(), regions, strict=True)
@@ -75,6 +74,13 @@ class Weights:
         finally:
             pool.shutdown(cancel_futures=True)
         self.matrices |= packed
+
+    def _memory(self, size: int) -> NDArray[np.uint8]:
+        if self.touched and (memory := self.touched.take(size)) is not None:
+            return memory
+        if size > (free := system.free_memory()):
+            raise NoRoomError(f"the weights need {size / 1e9:.2f} GB of memory, and {free / 1e9:.2f} GB is free")
+        return system.reserve(size, dense=True)
 
     def shape(self, tensor: Tensor) -> tuple[int, int, int]:
         """Panels, bytes in a panel and blocks in a row."""

@@ -1,53 +1,60 @@
 """The registry. A family that is listed here loads, converts and is covered by the conformance tests."""
 
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from types import MappingProxyType
 
-from plait.models.families.bert import BERT
-from plait.models.families.deepseek import DEEPSEEK2
-from plait.models.families.gemma import GEMMA2, GEMMA3, GEMMA_EMBEDDING
-from plait.models.families.gemma4 import GEMMA4
-from plait.models.families.glm import GLM4, GLM4_MOE
-from plait.models.families.gpt2 import GPT2
-from plait.models.families.gpt_oss import GPT_OSS
-from plait.models.families.granite import GRANITE, GRANITE_MOE
-from plait.models.families.llama import LLAMA
-from plait.models.families.modern_bert import MODERN_BERT
-from plait.models.families.nemotron_h import NEMOTRON_H, NEMOTRON_H_MOE
-from plait.models.families.nomic_bert import NOMIC_BERT
-from plait.models.families.phi3 import PHI3
-from plait.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
-from plait.models.families.qwen_hybrid import QWEN3_NEXT, QWEN35, QWEN35_MOE
-from plait.models.families.qwen_vl import QWEN2_VL, QWEN3_VL, QWEN3_VL_MOE
-from plait.models.families.smollm3 import SMOLLM3
+from plait.models.family import Family
 
-_ALL = (
-    LLAMA,
-    QWEN2,
-    QWEN3,
-    QWEN3_MOE,
-    QWEN2_VL,
-    QWEN3_VL,
-    QWEN3_VL_MOE,
-    PHI3,
-    SMOLLM3,
-    GRANITE,
-    GRANITE_MOE,
-    GLM4,
-    GLM4_MOE,
-    GPT2,
-    GEMMA2,
-    GEMMA3,
-    GEMMA4,
-    GPT_OSS,
-    DEEPSEEK2,
-    QWEN3_NEXT,
-    QWEN35,
-    QWEN35_MOE,
-    NEMOTRON_H,
-    NEMOTRON_H_MOE,
-    GEMMA_EMBEDDING,
-    BERT,
-    NOMIC_BERT,
-    MODERN_BERT,
+# Where each architecture is defined in this package.
+_HOMES = MappingProxyType(
+    {
+        "llama": "llama.LLAMA",
+        "qwen2": "qwen.QWEN2",
+        "qwen3": "qwen.QWEN3",
+        "qwen3moe": "qwen.QWEN3_MOE",
+        "qwen2vl": "qwen_vl.QWEN2_VL",
+        "qwen3vl": "qwen_vl.QWEN3_VL",
+        "qwen3vlmoe": "qwen_vl.QWEN3_VL_MOE",
+        "phi3": "phi3.PHI3",
+        "smollm3": "smollm3.SMOLLM3",
+        "granite": "granite.GRANITE",
+        "granitemoe": "granite.GRANITE_MOE",
+        "glm4": "glm.GLM4",
+        "glm4moe": "glm.GLM4_MOE",
+        "gpt2": "gpt2.GPT2",
+        "gemma2": "gemma.GEMMA2",
+        "gemma3": "gemma.GEMMA3",
+        "gemma4": "gemma4.GEMMA4",
+        "gpt-oss": "gpt_oss.GPT_OSS",
+        "deepseek2": "deepseek.DEEPSEEK2",
+        "qwen3next": "qwen_hybrid.QWEN3_NEXT",
+        "qwen35": "qwen_hybrid.QWEN35",
+        "qwen35moe": "qwen_hybrid.QWEN35_MOE",
+        "nemotron_h": "nemotron_h.NEMOTRON_H",
+        "nemotron_h_moe": "nemotron_h.NEMOTRON_H_MOE",
+        "gemma-embedding": "gemma.GEMMA_EMBEDDING",
+        "bert": "bert.BERT",
+        "nomic-bert": "nomic_bert.NOMIC_BERT",
+        "modern-bert": "modern_bert.MODERN_BERT",
+    }
 )
-FAMILIES = MappingProxyType({family.architecture: family for family in _ALL})
+
+
+class _Families(Mapping[str, Family]):
+    """Imports a family when it is asked for, so that start-up does not grow with their number."""
+
+    def __getitem__(self, architecture: str) -> Family:
+        module, name = _HOMES[architecture].split(".")
+        family: Family = getattr(import_module(f"{__name__}.{module}"), name)
+        assert family.architecture == architecture
+        return family
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_HOMES)
+
+    def __len__(self) -> int:
+        return len(_HOMES)
+
+
+FAMILIES: Mapping[str, Family] = _Families()
