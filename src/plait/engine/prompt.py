@@ -172,6 +172,8 @@ def _tokenized(items: Iterable[object], tokenizer: Tokenizer, eyes: Eyes) -> tup
 
 
 def _kind(item: object) -> str:
+    if type(item) is int:  # the check for any other integer is ten times slower
+        return "id"
     if isinstance(item, str):
         return "text"
     if isinstance(item, Integral) and not isinstance(item, bool):

@@ -5,7 +5,7 @@ that occur in the text, so for a prompt it is enough to pick those out, with the
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
@@ -13,6 +13,8 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 Merges = Callable[[Mapping[str, int]], list[tuple[str, str]]]
 """Gives the merges among some pieces, best first."""
 
+# A piece is kept for a text if this many of its first characters occur there. Keeping too many does no harm.
+_START = 8
 _BYTE_TOKENS = "".join(f"<0x{byte:02X}>" for byte in range(256))
 
 
@@ -20,8 +22,15 @@ def listed_merges(merges: Sequence[str]) -> Merges:
     """For a file that lists its merges, each as two pieces with a space between."""
 
     def among(pieces: Mapping[str, int]) -> list[tuple[str, str]]:
-        pairs = (merge.partition(" ") for merge in merges if merge.replace(" ", "", 1) in pieces)
-        return [(left, right) for left, _, right in pairs if left in pieces and right in pieces]
+        listed: Iterable[str] = merges
+        # With few pieces, it is quicker to spell out every merge that could make one than to look into each merge.
+        if 8 * len(pieces) < len(merges):
+            possible = {f"{piece[:cut]} {piece[cut:]}" for piece in pieces for cut in range(1, len(piece))}
+            listed = filter(possible.__contains__, merges)
+        pairs = (merge.partition(" ") for merge in listed)
+        return [
+            (left, right) for left, _, right in pairs if left in pieces and right in pieces and left + right in pieces
+        ]
 
     return among
 
@@ -61,9 +70,8 @@ class Bpe:
         runs = re.split(longest_first, text) if literals else [text]
         words = {w for run in runs for w, _ in self.pre_tokenizer.pre_tokenize_str(self.normalizer.normalize_str(run))}
         spelled = " ".join([*words, self.unknown or "", _BYTE_TOKENS if self.byte_fallback else ""])
-        # Looking up how a token starts rules out nearly all of them without a search of the text.
-        starts = {spelled[at : at + length] for at in range(len(spelled)) for length in (1, 2, 3, 4)}
-        pieces = {token: n for n, token in enumerate(self.tokens) if token[:4] in starts and token in spelled}
+        starts = {spelled[at : at + length] for at in range(len(spelled)) for length in range(1, _START + 1)}
+        pieces = {token: number for number, token in enumerate(self.tokens) if token[:_START] in starts}
         return self._assemble(pieces, literals)
 
     def _assemble(self, pieces: dict[str, int], literals: Mapping[str, int]) -> Tokenizer:

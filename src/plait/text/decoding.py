@@ -2,15 +2,15 @@
 
 import codecs
 import re
-from collections.abc import Callable, Container
-from types import MappingProxyType
+from collections.abc import Callable, Container, Iterable
+from itertools import filterfalse, islice
 
 from plait.text.vocabulary import SPACE, Spelling
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write a printable Latin-1 byte as itself, and number the others from U+0100.
 _UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_TO_LATIN_1 = MappingProxyType(dict(enumerate(_UNPRINTABLE, start=0x100)))
+_TO_LATIN_1 = (*range(0x100), *_UNPRINTABLE)
 
 
 def piece_bytes(piece: str, spelling: Spelling) -> bytes:
@@ -18,7 +18,7 @@ def piece_bytes(piece: str, spelling: Spelling) -> bytes:
     if spelling is Spelling.WORDPIECE:
         return (piece[2:] if piece.startswith("##") else " " + piece).encode()
     if spelling is Spelling.SENTENCEPIECE:
-        byte = BYTE_TOKEN.fullmatch(piece)
+        byte = piece[:1] == "<" and BYTE_TOKEN.fullmatch(piece)
         return bytes.fromhex(byte[1]) if byte else piece.replace(SPACE, " ").encode()
     try:
         return piece.translate(_TO_LATIN_1).encode("latin-1")
@@ -43,6 +43,12 @@ class StreamDecoder:
         if self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)
+
+    def push_all(self, tokens: Iterable[int]) -> str:
+        """What `push` gives for each, joined."""
+        shown = filterfalse(self._hidden.__contains__, tokens)
+        first = "".join(map(self.push, islice(shown, 1)))
+        return first + self._utf8.decode(b"".join(map(self._token_bytes, shown)))
 
     def flush(self) -> str:
         """U+FFFD if the tokens ended inside a character, and otherwise nothing."""

@@ -1,17 +1,27 @@
 """Running the `tokenizers` library so that only the caller, never the text, makes control tokens."""
 
+import re
 import threading
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
 
 import tokenizers
 
 from plait.errors import InputError
 from plait.text.vocabulary import Vocabulary
 
-# From this many characters on, a text gets the whole vocabulary, and other threads run while it is encoded.
+# From this many characters on, a text is cut into words, and only those that have not been seen are encoded.
+_CUT_TEXT = 256
+# The most characters of words whose ids are kept.
+_REMEMBERED = 2**20
+# From this many characters on, the library works on all cores, and lets other threads run.
 _LONG_TEXT = 10_000
-# A backend for one text costs about a tenth of the whole one, so this many come before the whole one is built.
-_FIRST_TEXTS = 8
+# A backend for one text takes time for each character, and as much again as this share of the vocabulary's size
+# in characters. Once they have cost about what the whole one does, that is built.
+_SCAN_SHARE, _WHOLE_SHARE = 1 / 8, 2
+# Takes the space that some vocabularies put before a text, so that the word after it gets no second one.
+_LEAD = "a"
 
 
 class Encoder:
@@ -20,8 +30,10 @@ class Encoder:
         unknown = vocabulary.named.get("unk_token")
         self._controls = {marker.id: text for text, marker in vocabulary.markers.items() if marker.id != unknown}
         self._lock = threading.Lock()
-        self._texts = 0
+        self._spent = 0.0
         self._whole: tokenizers.Tokenizer | None = None
+        self._words: dict[str, tuple[int, ...]] = {}  # the ids of each, with a space before it
+        self._remembered = 0
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
         """The ids of runs of plain text and the control tokens between them."""
@@ -30,23 +42,49 @@ class Encoder:
         if not text.isascii():
             # Joins surrogate pairs and turns lone halves, which UTF-8 cannot hold, into U+FFFD.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        backend = self._backend(text)
-        ids = _run(backend, text)
-        if not self._controls.keys().isdisjoint(ids):
-            ids = [plain for token in ids for plain in self._as_text(backend, token)]
+        first, *words = self._cuts.split(text) if len(text) >= _CUT_TEXT and self._cuts else [text]
+        known = self._words
+        found = {word: known.get(word, ()) for word in set(words)}
+        new = [word for word, ids in found.items() if not ids]
+        lead = _LEAD if new and self._vocabulary.space_prefix else ""
+        texts = [first, lead, *(f"{lead} {word}" for word in new)]
+        backend = self._backend(texts)
+        ids, lead_ids, *new_ids = (self._without_controls(backend, ids) for ids in _run(backend, texts))
+        learned = {word: tuple(ids[len(lead_ids) :]) for word, ids in zip(new, new_ids, strict=True)}
+        self._remember(learned)
+        ids += chain.from_iterable(map((found | learned).__getitem__, words))
         if controls := [part for part in parts if not isinstance(part, str)]:
             placeholder, pending = backend.token_to_id(self._vocabulary.placeholder), iter(controls)
             ids = [next(pending) if token == placeholder else token for token in ids]
         return ids
 
-    def _backend(self, text: str) -> tokenizers.Tokenizer:
+    @cached_property
+    def _cuts(self) -> re.Pattern[str] | None:
+        cuts = self._vocabulary.cuts() if self._vocabulary.cuts else None
+        return cuts if cuts and cuts.search(_LEAD + " ") else None
+
+    def _remember(self, words: dict[str, tuple[int, ...]]) -> None:
+        if (size := sum(map(len, words))) > _REMEMBERED:
+            return
+        with self._lock:
+            if self._remembered + size > _REMEMBERED:
+                self._words, self._remembered = {}, 0
+            self._words.update(words)
+            self._remembered += size
+
+    def _backend(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
         with self._lock:
             if self._whole is None:
-                self._texts += 1
-                if self._vocabulary.backend_for and self._texts <= _FIRST_TEXTS and len(text) < _LONG_TEXT:
-                    return self._vocabulary.backend_for(text)
+                self._spent += _SCAN_SHARE + sum(map(len, texts)) / self._vocabulary.size
+                if self._vocabulary.backend_for and self._spent < _WHOLE_SHARE:
+                    return self._vocabulary.backend_for(self._vocabulary.placeholder.join(texts))
                 self._whole = self._vocabulary.backend()
             return self._whole
+
+    def _without_controls(self, backend: tokenizers.Tokenizer, ids: list[int]) -> list[int]:
+        if self._controls.keys().isdisjoint(ids):
+            return ids
+        return [plain for token in ids for plain in self._as_text(backend, token)]
 
     def _as_text(self, backend: tokenizers.Tokenizer, token: int) -> list[int]:
         """Spells out a control token that the model matched like any other piece, as Unigram does."""
@@ -55,10 +93,10 @@ class Encoder:
         return [piece.id for character in self._controls[token] for piece in backend.model.tokenize(character)]
 
 
-def _run(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+def _run(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
     try:
-        if len(text) < _LONG_TEXT:
-            return list(backend.encode(text, add_special_tokens=False).ids)
-        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        if sum(map(len, texts)) < _LONG_TEXT:
+            return [backend.encode(text, add_special_tokens=False).ids if text else [] for text in texts]
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"the model's vocabulary cannot spell this text: {error}") from None

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import random
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,8 @@ from plait.text.decoding import BYTE_TOKEN
 from plait.text.from_folder import read_folder, steps
 from plait.text.metadata import END_KEYS, PREFIX, TEMPLATE_KEY, TOKEN_KEYS
 from plait.text.pretokenizers import SCHEMES
+from plait.text.spaces import probe_text
 from plait.text.vocabulary import END_MARKERS, SPACE, Kind, Spelling, Vocabulary
-
-# Random runs of these are cut differently by every two schemes in the table.
-_PROBE_PARTS = (
-    *("word", "Word", "WORD", "'s", "'LL", "é", "É", "e\u0301", "中文", "かな", "한글", "ไทย", "\u200c"),
-    *("1", "23", "4567", "½", " ", " ", " ", "    ", "\t", "\n", "\n", "\r\n", "\u00a0"),
-    *(".", ",", "!?", "/", "`", "$", "_", "(", "。", "…", "🙂"),
-)
 
 
 def gguf_metadata(folder: str | os.PathLike[str], rows: int | None = None) -> dict[str, Any]:
@@ -55,7 +48,7 @@ def gguf_metadata(folder: str | os.PathLike[str], rows: int | None = None) -> di
 
 def scheme_name(backend: Tokenizer, *, whole_words: bool) -> str:
     """The name of the scheme that cuts text as this backend does, however its patterns are written."""
-    probe = "".join(random.Random(0).choices(_PROBE_PARTS, k=1500))
+    probe = probe_text()
     expected = backend.pre_tokenizer.pre_tokenize_str(probe) if backend.pre_tokenizer else None
     # The sort is stable, so among equals the table's order decides.
     ranked = sorted(SCHEMES.items(), key=lambda item: item[1].whole_words != whole_words)

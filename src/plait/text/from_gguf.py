@@ -13,6 +13,7 @@ from plait.errors import UnsupportedError
 from plait.text.bpe import Bpe, assemble, listed_merges, scored_merges
 from plait.text.metadata import END_KEYS, TOKEN_KEYS, Fields
 from plait.text.pretokenizers import SCHEMES
+from plait.text.spaces import between_words, free_spaces, joiners
 from plait.text.vocabulary import (
     END_MARKERS,
     SPACE,
@@ -42,6 +43,10 @@ class _Parts:
     def unknown_text(self) -> str | None:
         return None if self.unknown is None else self.tokens[self.unknown] or None
 
+    def unmerged_spaces(self, *, space_prefix: bool) -> re.Pattern[str]:
+        """For merges that act on whole lines. A prefix goes after each literal too, so no cut may fall there."""
+        return free_spaces(joiners(self.tokens) | {literal[-1] for literal in self.literals if space_prefix})
+
 
 @dataclass(frozen=True)
 class _Model:
@@ -52,6 +57,7 @@ class _Model:
     space_prefix: bool = False
     add_bos: bool = False
     add_eos: bool = False
+    cuts: Callable[[], re.Pattern[str] | None] | None = None
 
 
 def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
@@ -73,9 +79,10 @@ def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
     model = build(_Parts(fields, tokens, literals | {placeholder: size}, added, named.get("unk_token")))
     declared_ends = (named.get("eos_token"), *map(fields.token, END_KEYS))
     suppressed = fields.numbers("suppress_tokens", "iu").tolist() if fields.has("suppress_tokens") else []
+    unused = frozenset(np.flatnonzero(kinds == Kind.UNUSED).tolist())
     return Vocabulary(
         size=size,
-        piece=lambda token: None if kinds[token] == Kind.UNUSED else model.tokens[token],
+        piece=lambda token: None if token in unused else model.tokens[token],
         backend=model.backend,
         backend_for=model.backend_for,
         placeholder=placeholder,
@@ -88,6 +95,7 @@ def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
         frame=_frame(fields, model, named),
         templates=fields.templates(),
         suppressed=tuple(token for token in suppressed if 0 <= token < size),
+        cuts=model.cuts,
     )
 
 
@@ -169,7 +177,12 @@ def _bpe(parts: _Parts, scheme_name: str | None = None) -> _Model:
         unknown=None if is_bytes else parts.unknown_text(),
     )
     spelling = Spelling.BYTE_LEVEL if is_bytes else Spelling.SENTENCEPIECE
-    return _Model(bpe.whole, bpe.for_text, spelling, parts.tokens, space_prefix, scheme.add_bos)
+    cuts: Callable[[], re.Pattern[str] | None] | None = None
+    if is_bytes and not (space_prefix or scheme.replacements):
+        cuts = partial(between_words, pre_tokenizer, parts.literals)
+    elif scheme.text == "spaces" and len(steps) == 1:
+        cuts = partial(parts.unmerged_spaces, space_prefix=space_prefix)
+    return _Model(bpe.whole, bpe.for_text, spelling, parts.tokens, space_prefix, scheme.add_bos, cuts=cuts)
 
 
 def _sentencepiece(parts: _Parts) -> _Model:
@@ -184,7 +197,8 @@ def _sentencepiece(parts: _Parts) -> _Model:
         byte_fallback=True,
         unknown=parts.unknown_text(),
     )
-    return _Model(bpe.whole, bpe.for_text, Spelling.SENTENCEPIECE, parts.tokens, space_prefix, add_bos=True)
+    cuts = partial(parts.unmerged_spaces, space_prefix=space_prefix)
+    return _Model(bpe.whole, bpe.for_text, Spelling.SENTENCEPIECE, parts.tokens, space_prefix, add_bos=True, cuts=cuts)
 
 
 def _unigram(parts: _Parts) -> _Model:

@@ -1,10 +1,11 @@
 """Text to token ids and back."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from plait.errors import InputError
 from plait.text.decoding import StreamDecoder, piece_bytes
@@ -29,7 +30,9 @@ class Tokenizer:
         self._controls = {marker.id: text for text, marker in vocabulary.markers.items()}
         self._finder = MarkerFinder(vocabulary.markers)
         self._encoder = Encoder(vocabulary)
-        self._bytes: dict[int, bytes] = {}
+        # A token's raw bytes, which need not be whole characters. An id that only pads the model has none.
+        self.spell: Callable[[int], bytes] = partial(_spell, vocabulary, self._controls)
+        self.token_bytes: Callable[[int], bytes] = cache(self.spell)
 
     @classmethod
     def from_gguf(cls, metadata: Mapping[str, object], name: str = "the GGUF file") -> Self:
@@ -66,13 +69,6 @@ class Tokenizer:
         """The ids of what `split` gives. Nothing in the runs of text becomes a control token."""
         return self._encoder.encode(parts)
 
-    def token_bytes(self, token: int) -> bytes:
-        """A token's raw bytes, which need not be whole characters. An id that only pads the model has none."""
-        data = self._bytes.get(token)
-        if data is None:
-            data = self._bytes[token] = self._spell(token)
-        return data
-
     def decoder(self, *, continuing: bool = True, special: bool = False, shown: Collection[int] = ()) -> StreamDecoder:
         """A streaming decoder. `continuing` keeps the first word's space. `special` shows all markers, `shown` some."""
         drop_space = self.vocabulary.space_prefix and not continuing
@@ -81,29 +77,37 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text that `encode` would turn into these ids: the frame is left out, other markers only on request."""
-        tokens = [self._checked_id(token) for token in ids]
+        tokens = list(ids)
+        if not all_below(tokens, self.size):
+            tokens = [self._checked_id(token) for token in tokens]
         before, after = list(self.frame.before), list(self.frame.after)
         if tokens[: len(before)] == before:
             del tokens[: len(before)]
         if after and tokens[-len(after) :] == after:
             del tokens[-len(after) :]
         decoder = self.decoder(continuing=False, special=special)
-        return "".join(map(decoder.push, tokens)) + decoder.flush()
-
-    def _spell(self, token: int) -> bytes:
-        if token in self._controls:
-            return self._controls[token].encode()
-        piece = self.vocabulary.piece(token) if 0 <= token < self.size else None
-        if piece is None:
-            return b""
-        if token in self.vocabulary.literals and self.vocabulary.spelling is Spelling.BYTE_LEVEL:
-            return piece.encode()
-        return piece_bytes(piece, self.vocabulary.spelling)
+        return decoder.push_all(tokens) + decoder.flush()
 
     def _checked_id(self, token: object) -> int:
         if not isinstance(token, Integral) or not 0 <= int(token) < self.size:
             raise InputError(f"{token!r} is not a token: the vocabulary has ids 0 to {self.size - 1}")
         return int(token)
+
+
+def _spell(vocabulary: Vocabulary, controls: Mapping[int, str], token: int) -> bytes:
+    if token in controls:
+        return controls[token].encode()
+    piece = vocabulary.piece(token) if 0 <= token < vocabulary.size else None
+    if piece is None:
+        return b""
+    if token in vocabulary.literals and vocabulary.spelling is Spelling.BYTE_LEVEL:
+        return piece.encode()
+    return piece_bytes(piece, vocabulary.spelling)
+
+
+def all_below(ids: Sequence[Any], size: int) -> bool:
+    """Whether all are plain ints from 0 to `size - 1`. This is many times quicker than a check of each."""
+    return set(map(type, ids)) == {int} and min(distinct := set(ids)) >= 0 and max(distinct) < size
 
 
 def _checked(text: object) -> str:

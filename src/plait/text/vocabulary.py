@@ -1,6 +1,7 @@
 """What a tokenizer is made of, whichever kind of file it came from."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
@@ -83,6 +84,8 @@ class Vocabulary:
     """Chat templates by name; the usual one is "default"."""
     suppressed: tuple[int, ...] = ()
     """Tokens that the model's makers say must never be sampled."""
+    cuts: Callable[[], re.Pattern[str] | None] | None = None
+    """Works out a pattern for the spaces before which a text may be cut without changing its ids."""
 
 
 def new_placeholder() -> str:

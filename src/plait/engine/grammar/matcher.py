@@ -65,7 +65,7 @@ class Compiler:
         tokens = _spellings(tokenizer, vocab_size)
         self._table = native.token_table(tokens, self._ends)
         # Enough for a trial, and quick to index.
-        self._few_tokens = [data if len(data) == 1 or data.startswith(_CONTROL) else b"" for data in tokens]
+        self._few_tokens = [data if len(data) == 1 or data[0] == _CONTROL[0] else b"" for data in tokens]
         self._cached = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def matcher(self, options: SamplingOptions) -> Matcher:
@@ -83,13 +83,12 @@ class Compiler:
 
 def _spellings(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
     controls = tokenizer.end_tokens.union(marker.id for marker in tokenizer.vocabulary.markers.values())
-    tokens = []
-    for token in range(vocab_size):
-        data = tokenizer.token_bytes(token)
-        if not data or data.startswith(_CONTROL):
-            tokens.append(_CONTROL + b"<unused %d>" % token)
-        else:
-            tokens.append(_CONTROL + data if token in controls else data)
+    tokens = list(map(tokenizer.spell, range(vocab_size)))
+    for token, data in enumerate(tokens):
+        if not data or data[0] == _CONTROL[0]:
+            tokens[token] = _CONTROL + b"<unused %d>" % token
+        elif token in controls:
+            tokens[token] = _CONTROL + data
     return tokens
 
 

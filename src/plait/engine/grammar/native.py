@@ -17,6 +17,8 @@ TRIAL_SECONDS = 5
 TRIAL_STACK_BYTES = 3 << 19
 # llguidance's default suits grammars with long lexemes. GBNF has none, so a mask costs items for every byte.
 STEP_ITEMS_PER_TOKEN = 200
+# Tokens that a mask can allow all at once, inside a JSON string. llguidance's other such sets double the indexing time.
+STRING_TOKENS = r'[^"\\\x00-\x1F\x7F]+'
 
 
 class _Tokens(SimpleNamespace):
@@ -27,7 +29,7 @@ class _Tokens(SimpleNamespace):
 
 def token_table(tokens: Sequence[bytes], ends: list[int]) -> LLTokenizer:
     wrapper = TokenizerWrapper(_Tokens(eos_token_id=ends[0], bos_token_id=None, tokens=tokens))
-    return LLTokenizer(wrapper, eos_token=ends)
+    return LLTokenizer(wrapper, eos_token=ends, slices=[STRING_TOKENS])
 
 
 def compile_lark(table: LLTokenizer, source: str) -> LLMatcher:
