@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--samplers", action="store_true", help="time each sampler by itself instead")
     args = parser.parse_args()
 
-    model = plait.load(args.model, threads=args.threads, quiet=True)
+    model = plait.load(args.model, threads=args.threads, speculate=False, quiet=True)
     context = model.context()
     prompts = [model.tokenize(f"Story {i}. Once upon a time, there lived a") for i in range(args.sequences)]
     if args.samplers:

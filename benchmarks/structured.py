@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--widen", type=int, help="time sampling by itself instead, on a vocabulary of this size")
     args = parser.parse_args()
 
-    model = plait.load(args.model, threads=args.threads, quiet=True)
+    model = plait.load(args.model, threads=args.threads, speculate=False, quiet=True)
     if args.widen:
         time_widened(model, args.widen, args.tokens)
         return
