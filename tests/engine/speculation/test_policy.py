@@ -20,7 +20,7 @@ class Machine(Drafter):
         self.row, self.drafting, self.chance, self.confidence, self.block = row, drafting, chance, confidence, block
         self.now = 0.0
         self.random = random.Random(0)
-        self.policy = Policy([self], Costs(accelerated=False), clock=lambda: self.now)
+        self.policy = Policy([self], Costs(accelerated=row < 0.05), clock=lambda: self.now)
 
     def cost(self, rows):
         return 1 + self.row * (rows - 1)
@@ -84,6 +84,13 @@ def test_it_starts_again_when_the_text_turns_predictable():
     machine.speedup()
     machine.chance = machine.confidence = 0.95
     assert machine.speedup(steps=200) > 1.5
+
+
+def test_slow_first_rounds_do_not_condemn_a_drafter():
+    machine = Machine(0.15, 3, 0.8)
+    machine.speedup(steps=2)
+    machine.drafting = 0.1
+    assert machine.speedup(steps=50) > 1.4
 
 
 def test_costs_are_learned_through_drift_and_stalls():

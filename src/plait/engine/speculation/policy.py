@@ -7,7 +7,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import accumulate
-from statistics import median_low
 from time import perf_counter
 from typing import NamedTuple
 
@@ -17,6 +16,8 @@ from plait.engine.speculation.odds import Kind, Odds, Outlook, kind_of
 
 # The share of the time that goes to trying a drafter that does not seem to pay.
 PROBING = 0.01
+# A probe lasts this many steps, as its first may have to catch up with the text. So many rounds make a timing.
+PROBE_STEPS = 3
 # The weight of one step in the recent speed-up.
 RECENCY = 0.05
 # A row must promise this many tokens more than it costs, as both figures are estimates.
@@ -34,14 +35,15 @@ class Source:
         self.outlook = Outlook()
         self.block = 1.0  # guesses that a draft gains in a round
         self.credit = 0.0  # seconds that it may spend on a probe
+        self.probes = 0  # steps
         # Seconds of the latest rounds, by whether they were a step's first and by the bit length of their drafts.
         self.rounds: defaultdict[tuple[bool, int], deque[float]] = defaultdict(lambda: deque([0.0], maxlen=7))
 
     def seconds(self, first: bool, drafts: int, costs: Costs) -> float:
         """A round of a size that has not been timed is taken to grow as the model's own step does."""
-        if len(times := self.rounds[first, drafts.bit_length()]) > 2:
-            return median_low(times)
-        return median_low(self.rounds[first, 1]) * costs.of(drafts)
+        if len(times := self.rounds[first, drafts.bit_length()]) > PROBE_STEPS:
+            return _usual(times)
+        return _usual(self.rounds[first, 1]) * costs.of(drafts)
 
     def worth(self, reached: float, price: float) -> float:
         """Of one more round, to one draft."""
@@ -155,9 +157,9 @@ class Policy:
     def _run(self, source: Source, seats: Sequence[Seat], rows: int, rate: float) -> None:
         wanted = [at for at, bets in enumerate(self._bets) if self._least or all(b.reached[1] < SURE for b in bets)]
         worth = source.worth(1.0, self._row_price(rows, rate)) * len(wanted)
-        timed = len(source.rounds[True, 1]) > 2 or len(wanted) == 1
+        timed = len(source.rounds[True, 1]) > PROBE_STEPS
         probing = not self._least and not (timed and worth > self._round_price(source, True, len(wanted), rate))
-        if not wanted or (probing and source.credit < 0 and timed):
+        if not wanted or (probing and timed and source.credit < 0 and source.probes % PROBE_STEPS == 0):
             return
         bets = {}
         for at in wanted[:1] if probing else wanted:
@@ -170,6 +172,7 @@ class Policy:
         self._drafting += spent
         if probing and timed:
             source.credit -= spent
+            source.probes += 1
         for at, bet in bets.items():
             if bet.draft.tokens:
                 self._bets[at].append(bet)
@@ -197,6 +200,11 @@ class Policy:
     def _round_price(self, source: Source, first: bool, drafts: int, rate: float) -> float:
         unit = self._costs.unit
         return rate * source.seconds(first, drafts, self._costs) / unit if unit else 0.0
+
+
+def _usual(times: Sequence[float]) -> float:
+    """The second least. Any number of rounds may be slow for having compiled, or read a prompt."""
+    return sorted(times)[:2][-1]
 
 
 def _gain(bet: Bet, price: float) -> float:
