@@ -26,6 +26,12 @@ class Drafter:
 
     def __init__(self, folder, target):
         self.folder, self.target = folder, target
+        self.tokens = torch.arange(VOCAB)  # those that it can draft
+
+    def _spread(self, logits):
+        whole = torch.full((len(logits), VOCAB), -torch.inf)
+        whole[:, self.tokens] = logits
+        return whole.numpy()
 
     def _save(self, config, weights):
         (self.folder / "config.json").write_text(json.dumps(config))
@@ -62,7 +68,7 @@ def _rotated(x):
 
 
 class Eagle3(Drafter):
-    """After section 3.1 of arXiv:2503.01840, with the norms where the released checkpoints have them.
+    """A plain EAGLE-3, with no cache: each draft computes every row again.
 
     "specforge" is the layout of the paper's authors and of SGLang, and "speculators" is vLLM's, with every option on.
     """
@@ -127,17 +133,16 @@ class Eagle3(Drafter):
         for count in range(1, len(tokens) + 1):
             # Each state goes with the token that came after it.
             states = torch.cat([states, self._layer([*prompt[1:], *tokens[:count]], states)[-1:]])
-        whole = torch.full((len(tokens), VOCAB), -torch.inf)
-        whole[:, self.tokens] = _rms(states[len(prompt) :], w["norm"]) @ w["lm_head"].T
-        return whole.numpy()
+        return self._spread(_rms(states[len(prompt) :], w["norm"]) @ w["lm_head"].T)
 
 
 class DFlash(Drafter):
-    """transformers' model. "z-lab" saves the same weights as the paper's authors do, and has no window."""
+    """transformers' model. "speculators" has a table and a head of its own, and "causal" a causal window."""
 
     def __init__(self, folder, target, layout="muse"):
         super().__init__(folder, target)
-        kinds = ["sliding_attention" if layout == "muse" else "full_attention", "full_attention"]
+        self._causal = layout == "causal"
+        kinds = ["sliding_attention" if layout in ("muse", "causal") else "full_attention", "full_attention"]
         settings = rope() | {"num_hidden_layers": 2, "head_dim": 32, "layer_types": kinds, "block_size": BLOCK}
         own = {"target_layer_ids": [0, 2], "mask_token_id": MASK}
         # Its window counts the rows before a row, and llama.cpp's counts the row too.
@@ -149,18 +154,36 @@ class DFlash(Drafter):
         weights = load_file(folder / "model.safetensors")
         if layout == "muse":
             self._save(json.loads((folder / "config.json").read_text()) | {"sliding_window": 12}, weights)
+            return
+        renamed = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}
+        weights = {renamed.get(name, name): x for name, x in weights.items()}
+        settings |= {"model_type": "qwen3", "use_sliding_window": self._causal, "sliding_window": 12}
+        if layout == "speculators":
+            self.tokens = torch.arange(100) * 3
+            table, head = target.model.get_input_embeddings().weight, target.model.get_output_embeddings().weight
+            weights |= {"embed_tokens.weight": table, "lm_head.weight": head[self.tokens], "d2t": torch.arange(100) * 2}
+            settings = {
+                "transformer_layer_config": settings,
+                "aux_hidden_state_layer_ids": [1, 3],
+                "mask_token_id": MASK,
+            }
+            settings |= {"speculators_model_type": "dflash", "draft_vocab_size": 100}
         else:
-            renamed = {"encoder.fc.weight": "fc.weight", "encoder.output_norm_enc.weight": "hidden_norm.weight"}
-            settings |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "use_sliding_window": False}
-            self._save(settings | {"dflash_config": own}, {renamed.get(name, name): x for name, x in weights.items()})
+            settings["dflash_config"] = own
+        self._save(settings | {"architectures": ["DFlashDraftModel"]}, weights)
 
     def logits(self, prompt, tokens):
         target, block = self.target.model, torch.tensor([[tokens[0], *[MASK] * len(tokens)]])
         context = self._inputs(prompt, [layer + 1 for layer in self.model.config.target_layer_ids])
         cache = transformers.cache_utils.DFlashCache(config=self.model.config)
         cache.set_previous_accepted_tokens(len(prompt))
-        found = self.model(target.get_input_embeddings()(block), context[None], cache=cache).last_hidden_state
-        return target.get_output_embeddings()(found[0, 1:]).numpy()
+        rows, masks = torch.arange(len(prompt) + block.shape[1]), None
+        if self._causal:
+            back = (rows[len(prompt) :, None] - rows)[None, None]
+            near = torch.where((back >= 0) & (back < 12), 0.0, -torch.inf)
+            masks = {"sliding_attention": near, "full_attention": None}
+        found = self.model(target.get_input_embeddings()(block), context[None], masks, cache=cache).last_hidden_state
+        return self._spread(target.get_output_embeddings()(found[0, 1:])[:, self.tokens])
 
 
 class Assistant(Drafter):
@@ -204,6 +227,8 @@ DRAFTERS = {
     "eagle3-speculators": (Eagle3, "gpt-oss", "speculators"),
     "dflash": (DFlash, "qwen35-text", "z-lab"),
     "dflash-muse": (DFlash, "llama", "muse"),
+    "dflash-gemma": (DFlash, "gemma3", "causal"),
+    "dflash-speculators": (DFlash, "llama", "speculators"),
     "assistant": (Assistant, "gemma4-small", False),
     "assistant-unified": (Assistant, "gemma4-unified", True),
 }

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.cli import main
 from plait.engine.speculation.drafter import Draft
 from plait.errors import FileError
 from tests.adapter_files import lora_tensors, write_lora
@@ -93,6 +94,19 @@ def test_an_answer_can_fill_the_context(drafter, name):
         with plait.load(made.target.folder, context_size=64, **options) as model:
             found.append(model.generate(tokens(50), temperature=0, **LONG))
     assert said(found[:1]) == said(found[1:])
+
+
+def test_the_commands_convert_a_drafter_and_run_with_it(drafter, tmp_path, capsys):
+    made, file = drafter("eagle3"), str(tmp_path / "my draft.gguf")
+    model = str(made.target.folder)
+    assert main(["convert", str(made.folder), file, "--type", "Q4_K_M", "--target-model", model, "-q"]) == 0
+    run = ["run", model, "Hi", "-n", "8", "--temp", "0"]
+    assert main([*run, "--no-speculate"]) == 0
+    expected = capsys.readouterr().out
+    assert main([*run, "-md", file, "--draft-min", "2"]) == 0
+    found = capsys.readouterr()
+    assert found.out == expected
+    assert "accepted" in found.err
 
 
 def test_a_drafter_that_does_not_fit_is_refused_at_load(drafter, tiny):

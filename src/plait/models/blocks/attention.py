@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from plait.graph.columns import Columns
@@ -20,7 +20,8 @@ class Heads(NamedTuple):
     value_width: int
 
 
-class Attention(NamedTuple):
+@dataclass(frozen=True)
+class Attention:
     """A block. `remember` only stores its input's keys and values."""
 
     attend: Block

@@ -14,7 +14,7 @@ from plait.models.drafters import drafter_architecture
 from plait.models.drafters.dflash import DFlash
 from plait.models.drafters.eagle3 import Eagle3
 from plait.models.drafters.gemma4_assistant import Assistant
-from plait.models.drafters.shared import Network, require_fit
+from plait.models.drafters.shared import MOST_PADDING, Network, require_fit
 from plait.models.drafters.sources import translate_drafter
 from plait.models.family import Parts
 from plait.models.fingerprint import fingerprint
@@ -27,8 +27,6 @@ _NETWORKS: Mapping[str, Callable[[Parts, Settings], Network]] = MappingProxyType
 )
 # Adapters, scales and devices find a model's tensors by name, and must not take a drafter's for them.
 _PREFIX = "draft."
-# Two exports of one vocabulary may be padded to different sizes.
-_MOST_PADDING = 256
 
 
 class DrafterDescription:
@@ -64,7 +62,7 @@ class DrafterDescription:
         with self._source.named_in_errors():
             require_fit(target.generates, f"this {target.architecture} model generates no text")
             ours, theirs = self._vocab_size or target.vocab_size, target.vocab_size
-            require_fit(abs(ours - theirs) <= _MOST_PADDING, f"it knows {ours} tokens, and this model has {theirs}")
+            require_fit(abs(ours - theirs) <= MOST_PADDING, f"it knows {ours} tokens, and this model has {theirs}")
             return self._network.head(target, cache(self._fingerprint))
 
     def metadata_for(self, target: Description) -> dict[str, Any]:

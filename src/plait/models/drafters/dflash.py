@@ -13,6 +13,7 @@ from plait.models.blocks.norm import pre_norm, rms_norm
 from plait.models.blocks.rope import rope
 from plait.models.description import Description
 from plait.models.drafters.shared import (
+    CAUSAL_WINDOWS,
     MASK_TOKEN,
     Ends,
     joined_taps,
@@ -38,6 +39,7 @@ class DFlash:
         self._fused_norm = rms_norm(parts, "enc.output_norm")
         # The setting speaks only of the block. To the blocks that it is built from, this is a decoder with a memory.
         causal, parts.causal = settings.flag("attention.causal", False), True
+        causal_windows = settings.flag(CAUSAL_WINDOWS, False)
         turn = rope(parts, axes="sectioned" if "rope.dimension_sections" in settings else None)
         self._frequencies = len(turn.angles.frequencies)
         self._attentions = [
@@ -48,7 +50,7 @@ class DFlash:
                 window=window,
                 qk_norm=True,
                 sinks=f"blk.{i}.attn_sinks.weight" in parts.weights,
-                causal=causal,
+                causal=causal or (causal_windows and bool(window)),
                 guest=True,
             )
             for i, window in enumerate(windows(parts))

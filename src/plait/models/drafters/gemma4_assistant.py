@@ -15,7 +15,7 @@ from plait.models.blocks.linear import projection
 from plait.models.blocks.norm import rms_norm
 from plait.models.blocks.rope import local_rope, rope
 from plait.models.description import Description
-from plait.models.drafters.shared import require_fit, require_width
+from plait.models.drafters.shared import MOST_PADDING, require_fit, require_width
 from plait.models.families.gemma4 import GEMMA4, gemma4_layer
 from plait.models.family import MAX_LAYERS, Block, Parts
 from plait.models.head import Head
@@ -85,7 +85,8 @@ class Assistant:
         architecture, size = target.architecture, self._output.weight.rows
         require_fit(architecture == GEMMA4.architecture, f"it reads a gemma4 model's keys, and this is {architecture}")
         require_width(self._target_width, target)
-        require_fit(size == target.vocab_size, f"it knows {size} tokens, and this model has {target.vocab_size}")
+        fits = 0 <= target.vocab_size - size <= MOST_PADDING
+        require_fit(fits, f"it knows {size} tokens, and this model has {target.vocab_size}")
         blocks = self._blocks([_last_like(wanted, target) for wanted in self._wanted])
         # Every guess is made in one row, so the first reads the target's state and the others the row's own.
         drafts = [self._draft(target, blocks, back) for back in (1, 0)]

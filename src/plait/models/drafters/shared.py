@@ -15,6 +15,10 @@ from plait.models.family import MAX_LAYERS, Parts
 from plait.models.head import Head, Seen
 
 MASK_TOKEN = "tokenizer.ggml.mask_token_id"
+# GGUF has no key for whether only the layers with a window are causal. This one follows the architecture.
+CAUSAL_WINDOWS = "plait.causal_windows"
+# Two exports of one vocabulary may be padded to different sizes.
+MOST_PADDING = 256
 
 
 class Network(Protocol):

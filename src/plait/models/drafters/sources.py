@@ -9,7 +9,7 @@ from plait.errors import UnsupportedError
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.settings import Settings
 from plait.models import keys
-from plait.models.drafters.shared import MASK_TOKEN
+from plait.models.drafters.shared import CAUSAL_WINDOWS, MASK_TOKEN
 from plait.models.drafters.vocabulary import MAP, integers, stored_map
 from plait.models.families import llama
 from plait.models.hf import gemma4
@@ -89,14 +89,24 @@ def _translate_dflash(draft: Draft) -> None:
         # These are the layers whose outputs are read.
         settings["target_layers"] = [layer + 1 for layer in config.items("target_layer_ids", int)]
     settings.update({ours: config.number(theirs) for theirs, ours in _DFLASH_NUMBERS.items() if theirs in config})
-    if config.flag("is_causal", config.flag("causal", False)):
-        settings["attention.causal"] = True
+    _translate_sight(draft)
+
+
+def _translate_sight(draft: Draft) -> None:
+    """Which rows each of DFlash's layers sees."""
+    config, settings = draft.config, draft.settings
+    muse, said = config.text("model_type", "") == "muse_glimmer_assistant", "is_causal" in config or "causal" in config
+    if said:
+        settings["attention.causal"] = config.flag("is_causal", config.flag("causal", False))
     window = config.integer("swa_window_size", config.integer("sliding_window", 0, low=0), low=0)
     if config.flag("use_swa", False):
         settings["attention.sliding_window"] = window
         settings["attention.sliding_window_pattern"] = [True] * settings["block_count"]
     elif config.flag("use_sliding_window", True):
-        translate_windows(draft, window, [config.text("model_type", "") != "qwen3"] * settings["block_count"])
+        translate_windows(draft, window, [muse] * settings["block_count"])
+        # As in vLLM, a layer with a window is causal unless the config says otherwise.
+        if window and not (muse or said or config.flag("sliding_window_non_causal", False)):
+            settings[CAUSAL_WINDOWS] = True
 
 
 def _translate_assistant(draft: Draft) -> None:

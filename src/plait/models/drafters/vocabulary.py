@@ -16,7 +16,7 @@ def integers(tensor: Tensor) -> NDArray[np.intp]:
         raise FileError(
             f"tensor {tensor.name} must be a list of I32 or I64, not {list(tensor.shape)} of {tensor.layout}"
         )
-    return tensor.read(0, 1).view(f"<i{tensor.layout.block_bytes}")[0].astype(np.intp)
+    return tensor.read(0, 1).view(f"<i{tensor.layout.block_bytes}").ravel().astype(np.intp)
 
 
 def stored_map(tokens: NDArray[np.intp]) -> Tensor:
