@@ -28,7 +28,7 @@ test-peer: $(STAMP)-dev $(STAMP)-peer
 	$(BIN)/pytest -m peer $(ARGS)
 
 bench: $(STAMP)-peer
-	$(BIN)/python benchmarks/decode.py $(ARGS)
+	$(BIN)/python benchmarks/table.py $(ARGS)
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "plait needs Python 3.11 or later; name one with PYTHON=")'

@@ -6,6 +6,7 @@ python benchmarks/files.py FOLDER
 import argparse
 import ctypes
 import os
+import sys
 from pathlib import Path
 
 from peer import silent_llama_cpp
@@ -14,10 +15,9 @@ from plait.convert import convert
 from plait.formats.files import atomic_path
 from plait.formats.imatrix import read_imatrix
 
-DEFAULTS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ["Q8_0", "Q4_K_M"],
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": ["Q4_K_M", "Q4_0", "Q8_0"],
-}
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DEFAULTS = {SMALL: ["Q8_0", "Q4_K_M"], LARGE: ["Q4_K_M", "Q4_0", "Q8_0"], EXPERTS: ["Q4_K_M"]}
 
 
 def quantize(source: Path, target: Path, kind: str, threads: int, imatrix: Path | None = None) -> None:
@@ -36,6 +36,20 @@ def quantize(source: Path, target: Path, kind: str, threads: int, imatrix: Path 
             raise SystemExit(f"llama.cpp could not quantize {source} to {kind}")
 
 
+def made(folder: Path, model: str, kind: str, threads: int = 0) -> Path:
+    """The model's file of this type, which is made if it is missing."""
+    target = folder / f"{Path(model).name}-{kind}.gguf"
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        original = None if kind == "F16" else made(folder, model, "F16")
+        print(f"making {target}", file=sys.stderr, flush=True)
+        if original:
+            quantize(original, target, kind, threads)
+        else:
+            convert(model, target, "F16")
+    return target
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the files go; those already there are kept")
@@ -44,17 +58,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=0, help="for the quantizer; 0 uses every core")
     args = parser.parse_args()
 
-    args.folder.mkdir(parents=True, exist_ok=True)
     for model in args.models:
-        original = args.folder / f"{Path(model).name}-F16.gguf"
-        if not original.exists():
-            convert(model, original, "F16")
-        print(original, flush=True)
-        for kind in DEFAULTS.get(model, ["Q8_0"]) if args.types is None else args.types:
-            target = args.folder / f"{Path(model).name}-{kind}.gguf"
-            if not target.exists():
-                quantize(original, target, kind, args.threads)
-            print(target, flush=True)
+        for kind in ["F16", *(DEFAULTS.get(model, ["Q8_0"]) if args.types is None else args.types)]:
+            print(made(args.folder, model, kind, args.threads), flush=True)
 
 
 if __name__ == "__main__":

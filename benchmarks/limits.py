@@ -6,6 +6,7 @@ python benchmarks/limits.py [--threads N] [--isa avx2]
 import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,11 +56,34 @@ def read(k: Kernel, data: Ints, count: Int) -> None:
 def best_seconds(kernel: Native, arrays: list[np.ndarray], count: int) -> float:
     seconds = []
     with ThreadPoolExecutor(len(arrays)) as pool:
-        for _ in range(15):
+        for _ in range(10):
             start = time.perf_counter()
             list(pool.map(lambda array: kernel(array, count), arrays))
             seconds.append(time.perf_counter() - start)
     return min(seconds)
+
+
+class Limits(NamedTuple):
+    """Multiply-adds a second, and bytes a second."""
+
+    int8: float
+    float32: float
+    memory: float
+
+    def __str__(self) -> str:
+        products = f"{self.int8 / 1e9:.0f} GMAC/s in int8, {self.float32 / 1e9:.0f} in float32"
+        return f"{products}, {self.memory / 1e9:.1f} GB/s from memory"
+
+
+def measure(jit: Jit, threads: int) -> Limits:
+    rates = []
+    for kernel, per_lane in ((integers, 4), (floats, 1)):
+        seconds = best_seconds(jit.kernel(kernel), [np.zeros(64, np.int32) for _ in range(threads)], TURNS)
+        rates.append(threads * TURNS * CHAINS * jit.isa.lanes * per_lane / seconds)
+    memory = system.reserve(MEMORY_BYTES, dense=True).view(np.int32).reshape(-1, 16)
+    memory[:] = 1
+    shares = np.array_split(memory, threads)
+    return Limits(*rates, MEMORY_BYTES / best_seconds(jit.kernel(read), shares, shares[-1].size))
 
 
 def main() -> None:
@@ -67,14 +91,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=system.default_threads())
     parser.add_argument("--isa")
     args = parser.parse_args()
-    jit = Jit(isa.choose(args.isa))
-    for name, kernel, per_lane in (("int8", integers, 4), ("float32", floats, 1)):
-        seconds = best_seconds(jit.kernel(kernel), [np.zeros(64, np.int32) for _ in range(args.threads)], TURNS)
-        print(f"{name}: {args.threads * TURNS * CHAINS * jit.isa.lanes * per_lane / seconds / 1e9:.0f} GMAC/s")
-    memory = system.reserve(MEMORY_BYTES, dense=True).view(np.int32).reshape(-1, 16)
-    memory[:] = 1
-    shares = np.array_split(memory, args.threads)
-    print(f"memory: {MEMORY_BYTES / best_seconds(jit.kernel(read), shares, shares[-1].size) / 1e9:.1f} GB/s")
+    print(measure(Jit(isa.choose(args.isa)), args.threads))
 
 
 if __name__ == "__main__":
