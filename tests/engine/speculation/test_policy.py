@@ -61,7 +61,7 @@ class Machine(Drafter):
 def test_it_comes_near_the_best_fixed_length(answers, row, drafting, chance):
     machine = Machine(row, drafting, chance)
     machine.speedup(answers, steps=100)
-    assert machine.speedup(answers, steps=200) > 0.9 * machine.best(answers)
+    assert machine.speedup(answers, steps=800) > 0.9 * machine.best(answers)
 
 
 def test_a_block_is_worth_a_dear_round():

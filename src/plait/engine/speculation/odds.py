@@ -5,7 +5,7 @@ from collections import defaultdict
 
 EDGES = (0.2, 0.3, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.94, 0.98)
 # How many guesses the estimate from above is worth: the confidence for all answers' odds, and those for one answer's.
-PRIOR = 4.0
+PRIOR = 3.0
 
 # A band of confidence, and whether an earlier drafter made the same guess, or None if it made none.
 Kind = tuple[int, bool | None]

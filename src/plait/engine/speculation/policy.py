@@ -108,7 +108,7 @@ class Policy:
     ) -> None:
         self._sources = [Source(drafter) for drafter in drafters]
         self._costs, self._least, self._clock = costs, least, clock
-        self._cost = costs.of  # as this step is planned
+        self._cost: Callable[[int], float] = costs.of  # as this step is planned
         self._bets: list[list[Bet]] = []  # by seat
         self._drafting = 0.0  # seconds, in this step
         self._made = self._plain = 1.0  # lately: tokens, and those that plain steps would have made in the time
