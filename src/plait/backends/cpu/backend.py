@@ -15,7 +15,7 @@ from plait.backends.cpu.kernels.matmul import BAND
 from plait.backends.cpu.kernels.segments import SEGMENT
 from plait.backends.cpu.lower import lower
 from plait.backends.cpu.lower.calls import Calls
-from plait.backends.cpu.pages import Pages, Slots
+from plait.backends.cpu.pages import Pages, Pool, Slots
 from plait.backends.cpu.program import Program, Register, Scratch
 from plait.backends.cpu.threads import Team
 from plait.backends.cpu.weights import Weights
@@ -77,12 +77,11 @@ class CpuBackend:
     def storage(
         self, states: Sequence[State], pages: int, kv_type: Layout, window_pages: int = 0, slots: int = 0
     ) -> "CpuStorage":
-        paged = (state for state in states if isinstance(state, Paged))
-        return CpuStorage(
-            self,
-            {state: Pages(state, (state.window and window_pages) or pages, kv_type) for state in paged},
-            {state: Slots(state, slots) for state in states if isinstance(state, Recurrent)},
-        )
+        paged = [state for state in states if isinstance(state, Paged)]
+        whole = Pool([state for state in paged if not state.window], pages, kv_type)
+        windowed = Pool([state for state in paged if state.window], window_pages or pages, kv_type)
+        recurrent = {state: Slots(state, slots) for state in states if isinstance(state, Recurrent)}
+        return CpuStorage(self, whole, windowed, recurrent)
 
     def close(self) -> None:
         # A plan holds the weights that it reads, so they go with the last one, and never from under a step.
@@ -92,8 +91,9 @@ class CpuBackend:
 
 
 class CpuStorage:
-    def __init__(self, backend: CpuBackend, pages: dict[Paged, Pages], slots: dict[Recurrent, Slots]) -> None:
-        self._backend, self._pages, self._slots = backend, pages, slots
+    def __init__(self, backend: CpuBackend, whole: Pool, windowed: Pool, slots: dict[Recurrent, Slots]) -> None:
+        self._backend, self._pools, self._slots = backend, (whole, windowed), slots
+        self._pages = whole.states | windowed.states
         self._scratch = Scratch()
 
     def plan(self, graph: Graph) -> "CpuPlan":
@@ -103,9 +103,8 @@ class CpuStorage:
         return self._backend.make_plan(self._backend, graph, calls, self._scratch)
 
     def copy(self, source: int, target: int, windowed: bool = False) -> None:
-        for state, pages in self._pages.items():
-            if bool(state.window) == windowed:
-                pages.copy(source, target)
+        pages = self._pools[windowed].data
+        pages[target] = pages[source]
 
     def read(self, state: State, pages: Sequence[int]) -> NDArray[np.uint8]:
         return self._held(state).read(pages)

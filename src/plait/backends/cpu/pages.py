@@ -1,4 +1,4 @@
-"""The arrays that hold one state: keys and values in the layout that kernels/segments.py describes, or slots."""
+"""The arrays that hold states: keys and values in the layout that kernels/segments.py describes, or slots."""
 
 from collections.abc import Sequence
 
@@ -9,17 +9,30 @@ from plait.backends.cpu import system
 from plait.graph.state import PAGE, Paged, Recurrent
 from plait.quant.layouts import Layout
 
+# Pages that are a multiple of this apart would compete for the same cache sets, so they get a gap.
+_CACHE_PERIOD, _GAP = 1 << 16, 1 << 12
+
+
+class Pool:
+    """The pages of several states, [pages, bytes]. The lowest are taken first, so huge pages waste nothing."""
+
+    def __init__(self, states: Sequence[Paged], capacity: int, kv_type: Layout) -> None:
+        for state in states:
+            state.check_type(kv_type)
+        sizes = [state.heads * PAGE * sum(map(kv_type.row_bytes, state.stored_widths)) for state in states]
+        stride = sum(sizes) + (_GAP if sizes and sum(sizes) % _CACHE_PERIOD == 0 else 0)
+        self.data = system.reserve(capacity * stride, dense=True).reshape(capacity, stride)
+        parts = np.split(self.data, np.cumsum(sizes, dtype=int), axis=1)
+        self.states = {state: Pages(state, part, kv_type) for state, part in zip(states, parts, strict=False)}
+
 
 class Pages:
-    def __init__(self, state: Paged, capacity: int, kv_type: Layout) -> None:
-        state.check_type(kv_type)
-        self.capacity, self.kv_type = capacity, kv_type
-        shapes = [(state.heads, capacity, PAGE * kv_type.row_bytes(width)) for width in state.stored_widths]
-        self.keys, self.values = (system.reserve(a * b * c, dense=False).reshape(a, b, c) for a, b, c in shapes)
+    """One state's part of a pool. `keys` and `values` are [heads, pages, bytes]."""
 
-    def copy(self, source: int, target: int) -> None:
-        for array in (self.keys, self.values):
-            array[:, target] = array[:, source]
+    def __init__(self, state: Paged, part: NDArray[np.uint8], kv_type: Layout) -> None:
+        self.kv_type, self.stride = kv_type, part.strides[0]
+        heads = part.reshape(len(part), state.heads, part.shape[1] // state.heads).swapaxes(0, 1)
+        self.keys, self.values = np.split(heads, [PAGE * kv_type.row_bytes(state.key_width)], axis=2)
 
     def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
         halves = (self.keys[:, list(pages)][..., self._key_order()], self.values[:, list(pages)])

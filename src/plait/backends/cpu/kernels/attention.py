@@ -21,9 +21,8 @@ def remember(
     k: Kernel,
     new_keys: Row,
     new_values: Row,
-    keys: Bytes,
-    values: Bytes,
-    capacity: Int,
+    memory: Bytes,
+    stride: Int,
     indices: Ints,
     runs: Ints,
     pages: Ints,
@@ -42,21 +41,21 @@ def remember(
             store(k, finite, target + column // kind.block * kind.block_bytes, kind)
 
     for head in k.range(heads.count):
-        place = head * capacity + page
+        keys = memory + page * stride + head * heads.page
         if not heads.latent:
-            row = values + place * heads.value_page + slot * (heads.value_page // PAGE)
+            row = keys + heads.key_page + slot * (heads.value_page // PAGE)
             rounded(new_values + head * heads.value_width, heads.value_width, row)
-        row = scratch.view(keys.type)
+        row = scratch.view(memory.type)
         rounded(new_keys + head * heads.key_width, heads.key_width, row)
         for offset in k.range(0, heads.key_page // PAGE, kind.block_bytes):
-            target = keys + place * heads.key_page + offset * PAGE
+            target = keys + offset * PAGE
             target.view(u16)[slot] = (row + offset).view(u16)[0]
             for code in range(2, kind.block_bytes):
                 target[slot + code * PAGE] = row[offset + code]
 
 
 def shelved(
-    k: Kernel, values: Bytes, indices: Ints, runs: Ints, pages: Ints, back: Int, out: Row, *, heads: Heads
+    k: Kernel, memory: Bytes, stride: Int, indices: Ints, runs: Ints, pages: Ints, back: Int, out: Row, *, heads: Heads
 ) -> None:
     """The values of a state with one head, `back` rows before this one; or zeros."""
     index = indices[k.item].to(i64) - back
@@ -65,7 +64,7 @@ def shelved(
             out[column] = k.constant(0, f32, lanes)
     with k.when(index >= 0):
         page = pages[runs[k.item * 3 + 2].to(i64) + index // PAGE].to(i64)
-        row = values + page * heads.value_page + index % PAGE * (heads.value_page // PAGE)
+        row = memory + page * stride + heads.key_page + index % PAGE * (heads.value_page // PAGE)
         for column, lanes in k.chunks(heads.value_width, 32):
             out[column] = value_columns(k, heads.kv_type, row, column)(0, lanes)
 
@@ -73,9 +72,8 @@ def shelved(
 def attend(
     k: Kernel,
     queries: Floats,
-    keys: Bytes,
-    values: Bytes,
-    capacity: Int,
+    memory: Bytes,
+    stride: Int,
     indices: Ints,
     ends: Ints,
     runs: Ints,
@@ -113,13 +111,12 @@ def attend(
         count = (first + length - row).min(TILE)
         for query in k.range(count * group):
             _clear(k, result(query), heads)
-        start, stop = visible(row)[0] // SEGMENT * SEGMENT, visible(row + count - 1)[1]
+        start, end = visible(row)[0] // SEGMENT * SEGMENT, visible(row + count - 1)[1]
         start = (splits > 1).select(start.max(split * SEGMENT), start)
-        stop = (splits > 1).select(stop.min((split + 1) * SEGMENT), stop)
-        first_page = head // heads.parts * capacity
-        head_keys, head_values = keys + first_page * heads.key_page, values + first_page * heads.value_page
+        stop = (splits > 1).select(end.min((split + 1) * SEGMENT), end)
+        keys = memory + head // heads.parts * heads.page
         for origin in k.range(start, stop, SEGMENT):
-            segment = Segment(k, heads, head_keys, head_values, pages + table + origin // PAGE, scratch)
+            segment = Segment(k, heads, keys, stride, pages + table + origin // PAGE, end - origin, scratch)
             for query, size in k.tiles(count * group, k.isa.queries):
                 low = (visible(row + query // group)[0] - origin).max(0)
                 high = (visible(row + (query + size - 1) // group)[1] - origin).min(SEGMENT)

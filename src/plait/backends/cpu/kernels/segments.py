@@ -1,8 +1,9 @@
 """The arithmetic of attention: a few queries against one segment of a sequence's pages.
 
-A state's keys and its values are each [heads, pages, page bytes]. A page of values is its rows one after another,
-as GGUF would store them, so that a vector lane is a column. A page of keys is the transpose, so that a lane is a
-row: each number of the stored row (a float16, or one of Q8_0's codes) is followed by that of the other rows.
+A state's pages are a stride apart, and each holds a head's keys, its values, and so on for the other heads. The values
+are their rows one after another, as GGUF would store them, so that a vector lane is a column. The keys are the
+transpose, so that a lane is a row: each number of the stored row (a float16, or one of Q8_0's codes) is followed by
+that of the other rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,8 +20,6 @@ from plait.quant.layouts import F16, Layout
 SEGMENT = 8 * PAGE
 # The top score of a partial that has seen nothing. It is finite, so that two of them merge without a NaN.
 NOTHING = -1e30
-# How far ahead keys are asked for, in bytes.
-_AHEAD = 4096
 
 # Loads floats, given the first and how many.
 Line = Callable[[Index, int], Value]
@@ -47,6 +46,11 @@ class Heads:
         return PAGE * self.kv_type.row_bytes(self.value_width)
 
     @property
+    def page(self) -> int:
+        """One head's bytes in a page."""
+        return self.key_page + (0 if self.latent else self.value_page)
+
+    @property
     def partial(self) -> int:
         """Floats in a partial: the weighted sum, the top score, the sum of weights, and padding to a cache line."""
         return -(-(self.value_width + 2) // 16) * 16
@@ -62,8 +66,9 @@ class Segment:
     k: Kernel
     heads: Heads
     keys: Pointer
-    values: Pointer
+    stride: Value
     pages: Pointer
+    end: Value  # the rows that will be read, in this segment and after it
     scratch: Pointer
 
     def query(self, i: Index) -> Pointer:
@@ -75,30 +80,32 @@ class Segment:
     def partial(self, i: Index) -> Pointer:
         return self.scores(i) + SEGMENT
 
-    def _pages(self, low: Value, high: Value) -> Iterator[tuple[Value, Value]]:
-        for start in self.k.range(low // PAGE * PAGE, high, PAGE):
-            yield start, self.pages[start // PAGE].to(i64)
+    def _page(self, row: Value) -> Pointer:
+        return self.keys + self.pages[row >> PAGE.bit_length() - 1].to(i64) * self.stride
 
-    def _key_column(self, page: Pointer, column: Value) -> tuple[Pointer, Line]:
-        """The address and the floats of one column in a page of keys."""
+    def _pages(self, low: Value, high: Value) -> Iterator[tuple[Value, Pointer]]:
+        for start in self.k.range(low // PAGE * PAGE, high, PAGE):
+            yield start, self._page(start)
+
+    def _key_column(self, page: Pointer, column: Value) -> Line:
+        """The floats of one column in a page of keys."""
         kind = self.heads.kv_type
         block = page + column // kind.block * (kind.block_bytes * PAGE)
         if kind == F16:
-            return block, partial(_halves, self.k, block)
+            return partial(_halves, self.k, block)
         codes = block + (2 + column % kind.block) * PAGE
-        return codes, partial(_scaled_bytes, codes, partial(_halves, self.k, block))
+        return partial(_scaled_bytes, codes, partial(_halves, self.k, block))
 
     def score(self, size: int, low: Value, high: Value) -> None:
         heads = self.heads
         for start, page in self._pages(low, high):
             tile = _Tile(self.k, size, PAGE)
-            values = self.values + page * heads.value_page
+            following = self._page((start + PAGE).min(self.end - 1))
             for column in self.k.range(heads.key_width):
-                address, line = self._key_column(self.keys + page * heads.key_page, column)
-                address.prefetch(_AHEAD)
+                following.prefetch(column * (heads.key_page // heads.key_width))
                 if not heads.latent:
-                    values.prefetch(column * (heads.value_page // heads.key_width))
-                tile.add([self.query(i)[column] for i in range(size)], line)
+                    page.prefetch(heads.key_page + column * (heads.value_page // heads.key_width))
+                tile.add([self.query(i)[column] for i in range(size)], self._key_column(page, column))
             tile.store([self.scores(i) + start for i in range(size)])
 
     def cap(self, i: Value, low: Value, high: Value, limit: float) -> None:
@@ -129,7 +136,7 @@ class Segment:
             tile = _Tile(k, size, lanes)
             for start, page in self._pages(low, high):
                 for slot in k.range((low - start).max(0), (high - start).min(PAGE)):
-                    row = self.values + page * heads.value_page + slot * (heads.value_page // PAGE)
+                    row = page + heads.key_page + slot * (heads.value_page // PAGE)
                     tile.add(
                         [(self.scores(i) + start)[slot] for i in range(size)],
                         value_columns(self.k, self.heads.kv_type, row, column),
@@ -145,10 +152,10 @@ class Segment:
             # The rows past the last may hold anything, so its vector is masked.
             for begin, end, ragged in ((low // lanes * lanes, whole, False), (whole, high, True)):
                 for row in k.range(begin, end, lanes):
-                    page = self.keys + self.pages[row >> PAGE.bit_length() - 1].to(i64) * heads.key_page
+                    page = self._page(row)
                     weights = [self.scores(i).load(row, lanes) for i in range(size)]
                     for column, sums in enumerate(totals):
-                        values = self._key_column(page, k.constant(column) + first)[1](row & PAGE - 1, lanes)
+                        values = self._key_column(page, k.constant(column) + first)(row & PAGE - 1, lanes)
                         if ragged:
                             values = (k.lane_numbers(lanes) < (high - row).to(i32)).select(values, 0)
                         for weight, total in zip(weights, sums, strict=True):

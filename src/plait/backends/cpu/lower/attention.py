@@ -20,7 +20,7 @@ def _memory(calls: Calls, state: Paged, group: int) -> tuple[Heads, tuple[Argume
     parts = next((parts for parts in choices if state.heads * parts >= calls.weights.threads), choices[-1])
     widths = (state.key_width, state.value_width)
     heads = Heads(state.heads * parts, group // parts, *widths, pages.kv_type, state.latent, parts)
-    return heads, (pages.keys, pages.values, pages.capacity, Register.INDICES)
+    return heads, (pages.keys, pages.stride, Register.INDICES)
 
 
 def _table(state: Paged) -> Register:
@@ -58,8 +58,9 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
 
 def _shelved(calls: Calls, node: Shelved) -> None:
     state, out = node.memory.state, calls.result(node)
-    kernel = calls.jit.kernel(attention.shelved, heads=_memory(calls, state, 1)[0])
-    arguments = (calls.pages[state].values, Register.INDICES, Register.RUNS, Register.PAGES, node.back, out)
+    heads, memory = _memory(calls, state, 1)
+    kernel = calls.jit.kernel(attention.shelved, heads=heads)
+    arguments = (*memory, Register.RUNS, Register.PAGES, node.back, out)
     calls.add(Call(kernel, arguments, out, Register.ROWS, gathers=True, after=calls.shared[node.memory]))
 
 
