@@ -14,7 +14,7 @@ import openvino_genai  # noqa: E402
 
 
 class OpenVino:
-    """Building one raises RuntimeError for a file that it cannot run."""
+    """Building one raises RuntimeError or IndexError for a file that it cannot run."""
 
     def __init__(self, path: Path, threads: int) -> None:
         self._pipeline = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=threads)

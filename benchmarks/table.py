@@ -89,7 +89,7 @@ def _openvino(path: Path, threads: int) -> Callable | None:
     try:
         with redirect_stdout(sys.stderr):
             return OpenVino(path, threads).turn
-    except RuntimeError as error:
+    except (RuntimeError, IndexError) as error:
         print(f"OpenVINO cannot load {path.name}: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
         return None
 
