@@ -185,7 +185,7 @@ class Rotate(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Remember(Node):
-    """Round each row's keys and values into `state`'s pages. Only `Attend` takes this as an input."""
+    """Round each row's keys and values into `state`'s pages. Only ops that read pages take this as an input."""
 
     keys: Node
     values: Node | None
@@ -202,7 +202,7 @@ class Remember(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recall(Node):
-    """The keys and values that another graph has left in `state`'s pages. Only `Attend` takes this as an input."""
+    """The keys and values that another graph has left in `state`'s pages, for the same readers."""
 
     state: Paged
 
@@ -234,6 +234,7 @@ class Attend(Node):
 
     def check(self) -> None:
         require_shape(self.sinks, self.heads)
+        require(not self.memory.state.sparse, "dense attention cannot read a sparse state")
         wanted = self.memory.width
         require(self.queries.width % wanted == 0, f"{self.queries.width} query columns for {wanted} key columns")
 

@@ -16,6 +16,8 @@ class Paged:
 
     Those with a window share a pool of their own, whose pages are freed as they leave the model's widest window.
     A `latent` state has one head and stores no values: they are the first `value_width` columns of its keys.
+    A `sparse` state is laid out for reading rows one by one, and only the ops in sparse.py read it. It may keep one
+    *entry* for `every` so many rows: the keys and values of the last row of each whole group.
     """
 
     layer: int
@@ -24,6 +26,25 @@ class Paged:
     value_width: int
     window: int | None = None
     latent: bool = False
+    sparse: bool = False
+    every: int = 1
+    name: str = ""  # tells apart a layer's states
+
+    def __post_init__(self) -> None:
+        if self.every != 1 and (not self.sparse or self.window or max(self.every, PAGE) % min(self.every, PAGE)):
+            raise UnsupportedError(f"keys cannot be kept for groups of {self.every} rows in pages of {PAGE}")
+
+    @property
+    def span(self) -> int:
+        """The rows whose room an entry takes. It lies wholly in its last row's page, as earlier ones may be shared."""
+        return min(self.every, PAGE)
+
+    def entry_bytes(self, kv_type: Layout) -> int:
+        return self.heads * sum(map(kv_type.row_bytes, self.stored_widths))
+
+    def row_bytes(self, kv_type: Layout) -> int:
+        """One row's share of an entry, rounded up."""
+        return -(-self.entry_bytes(kv_type) // self.span)
 
     @property
     def stored_widths(self) -> tuple[int, int]:

@@ -32,7 +32,7 @@ def row_bytes(state: State, kv_type: Layout) -> int:
     """One row's keys and values, or one slot."""
     if isinstance(state, Recurrent):
         return 4 * state.size
-    return state.heads * sum(map(kv_type.row_bytes, state.stored_widths))
+    return state.row_bytes(kv_type)
 
 
 class Capacity(NamedTuple):
