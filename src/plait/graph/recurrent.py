@@ -30,10 +30,11 @@ class Recurrence(Node):
 class Convolve(Recurrence):
     """Each column's sum over its last few rows, this one last, times `weight`, which is [columns, taps].
 
-    The state is the rows before this one, oldest first: [taps - 1, columns].
+    The state is the rows before this one, oldest first: [taps - 1, columns]. `name` tells a layer's several apart.
     """
 
     weight: Tensor
+    name: str = "convolution"
 
     def check(self) -> None:
         super().check()
@@ -46,7 +47,7 @@ class Convolve(Recurrence):
 
     @cached_property
     def state(self) -> Recurrent:
-        return Recurrent(self.layer, "convolution", (self.taps - 1) * self.width)
+        return Recurrent(self.layer, self.name, (self.taps - 1) * self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +59,8 @@ class Scan(Recurrence):
     `decays` and `strengths` have a column for each head. Consecutive heads share a query and key or, if `tiled`, the
     heads cycle through them. The state is [heads, head_width / strip, key_width, strip]: columns of S never meet, so
     each strip of them can be walked alone.
+
+    Where each head has its own key, `decays` may have a column for each of the keys': each row of S decays by its own.
     """
 
     queries: Node
@@ -70,13 +73,14 @@ class Scan(Recurrence):
     def check(self) -> None:
         super().check()
         require(self.queries.width == self.keys.width, "queries and keys differ in width")
-        require(self.strengths.width == self.heads, "decays and strengths differ in number")
+        by_key = self.decays.width == self.keys.width == self.heads * self.key_width
+        require(self.decays.width == self.heads or by_key, "decays and strengths differ in number")
         fits = self.width % self.heads == self.keys.width % self.key_width == 0 and self.heads % self.key_heads == 0
         require(fits, f"{self.heads} heads cannot share {self.width} value and {self.keys.width} key columns")
 
     @property
     def heads(self) -> int:
-        return self.decays.width
+        return self.strengths.width
 
     @property
     def key_heads(self) -> int:

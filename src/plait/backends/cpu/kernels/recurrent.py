@@ -25,6 +25,7 @@ class Heads:
     key_width: int
     strip: int
     tiled: bool
+    decays: int  # for each head: one, or one for each row of S
 
     @property
     def strips(self) -> int:
@@ -83,22 +84,26 @@ class _Product:
 
 
 def scan(
-    k: Kernel, x: Floats, queries: Floats, keys: Floats, decays: Floats, strengths: Floats, states: Floats, size: Int,
-    runs: Ints, slots: Ints, out: Floats, *, heads: Heads, delta: bool,
+    k: Kernel, x: Floats, queries: Floats, keys: Floats, probes: Floats, decays: Floats, strengths: Floats,
+    states: Floats, size: Int, runs: Ints, slots: Ints, out: Floats, *, heads: Heads, delta: bool,
 ) -> None:  # fmt: skip
-    """One walk of a strip for each row. It updates S, reads the result, and tries the next row's key on it."""
-    strip, depth = heads.strip, heads.key_width
+    """One walk of a strip for each row. It updates S, reads the result, and tries the next row's key on it.
+
+    `probes` are the keys to try. That is before S decays, so if its rows have decays of their own, they include those.
+    """
+    strip, depth, by_key = heads.strip, heads.key_width, heads.decays > 1
     part, first, end = _rows(k, runs, heads.strips)
     head = part // (heads.width // strip)
     key_head = head % heads.key_count if heads.tiled else head // (heads.count // heads.key_count)
     stride, key_stride = padded(heads.count * heads.width), padded(heads.key_count * depth)
     queries, keys, states = queries + key_head * depth, keys + key_head * depth, states + part * depth * strip
-    x, out, decays, strengths = x + part * strip, out + part * strip, decays + head, strengths + head
+    x, out, decays, strengths = x + part * strip, out + part * strip, decays + head * heads.decays, strengths + head
+    probes, decay_stride = probes + key_head * depth, padded(heads.count * heads.decays)
 
     recalled = k.variable(k.constant(0, f32, strip))
     if delta:
         source, _ = _slots(states, size, slots, first)
-        trial = _Product(k, keys + first * key_stride, strip)
+        trial = _Product(k, probes + first * key_stride, strip)
         for start, count in k.chunks(depth, _LINE):
             for offset in range(count):
                 trial.add(start, offset, source.load((start + offset) * strip, strip))
@@ -106,24 +111,24 @@ def scan(
 
     for row in k.range(first, end):
         source, target = _slots(states, size, slots, row)
-        for buffer, step in (
-            (x, stride),
-            (out, stride),
-            (decays, padded(heads.count)),
-            (strengths, padded(heads.count)),
-        ):
+        for buffer, step in ((x, stride), (out, stride), (decays, decay_stride), (strengths, padded(heads.count))):
             buffer.prefetch((row + _AHEAD) * step)
-        decay, news = decays[row * padded(heads.count)].broadcast(strip), x.load(row * stride, strip)
-        news = (k.fma(recalled, -decay, news) if delta else news) * strengths[row * padded(heads.count)]
+        own_decays, news = decays + row * decay_stride, x.load(row * stride, strip)
+        decay = own_decays[0].broadcast(strip)
+        if delta:
+            news = news - recalled if by_key else k.fma(recalled, -decay, news)
+        news *= strengths[row * padded(heads.count)]
         key, result = keys + row * key_stride, _Product(k, queries + row * key_stride, strip)
-        trial = _Product(k, keys + (row + 1).min(end - 1) * key_stride, strip)
+        trial = _Product(k, probes + (row + 1).min(end - 1) * key_stride, strip)
         for start, count in k.chunks(depth, _LINE):
-            for buffer in (queries, keys):
+            for buffer in (queries, keys, probes, decays) if by_key else (queries, keys):
                 buffer.prefetch((row + _AHEAD) * key_stride + start)
             for offset in range(count):
                 place = (start + offset) * strip
                 # The next item's strip comes in from memory while this one is worked on.
                 source.prefetch(place + depth * strip)
+                if by_key:
+                    decay = own_decays[start + offset]
                 # Fusing the decay's product keeps a tiny decay from making slow subnormal numbers.
                 values = target[place] = k.fma(source.load(place, strip), decay, news * key[start + offset])
                 result.add(start, offset, values)

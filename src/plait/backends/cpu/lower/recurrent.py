@@ -4,6 +4,7 @@ import numpy as np
 
 from plait.backends.cpu.jit import Native
 from plait.backends.cpu.kernels import recurrent as kernels
+from plait.backends.cpu.kernels import rows
 from plait.backends.cpu.lower.calls import Calls, Rules
 from plait.backends.cpu.program import Argument, Call, Register
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2, Recurrence, Scan
@@ -21,9 +22,13 @@ def _convolve(calls: Calls, node: Convolve) -> None:
 
 
 def _scan(calls: Calls, node: Scan) -> None:
-    heads = kernels.Heads(node.heads, node.head_width, node.key_heads, node.key_width, node.strip, node.tiled)
+    decays, probes = node.decays.width // node.heads, node.keys
+    heads = kernels.Heads(node.heads, node.head_width, node.key_heads, node.key_width, node.strip, node.tiled, decays)
+    if decays > 1:
+        probes = node.keys * node.decays
+        calls.row(probes, rows.combine, node.keys, node.decays, width=probes.width, kind="multiply")
     kernel = calls.jit.kernel(kernels.scan, heads=heads, delta=isinstance(node, DeltaRule))
-    inputs = (calls.buffers[x] for x in (node.x, node.queries, node.keys, node.decays, node.strengths))
+    inputs = (calls.buffers[x] for x in (node.x, node.queries, node.keys, probes, node.decays, node.strengths))
     _each_run(calls, node, kernel, heads.strips, *inputs)
 
 

@@ -86,7 +86,7 @@ def scan(
     """A share is one strip of one head's matrix, [DEPTH, STRIP]."""
     first, stop, source = _run(runs, RUNS, carries)
     take_turn()
-    HEADS: tl.constexpr = DECAYS.width
+    HEADS: tl.constexpr = STRENGTHS.width
     KEY_HEADS: tl.constexpr = KEYS.width // DEPTH
     strip, depth = tl.program_id(1), tl.arange(0, covering(DEPTH))[:, None]
     head, columns = strip * STRIP // (X.width // HEADS), strip * STRIP + tl.arange(0, STRIP)[None, :]
@@ -96,7 +96,10 @@ def scan(
     for row in tl.range(first, stop, num_stages=3):
         key, query = read(keys, KEYS, row, key_columns, mask), read(queries, QUERIES, row, key_columns, mask)
         news = read(x, X, row, columns, True)
-        state *= read(decays, DECAYS, row, head, True)
+        if DECAYS.width == HEADS:
+            state *= read(decays, DECAYS, row, head, True)
+        else:
+            state *= read(decays, DECAYS, row, key_columns, mask)
         if DELTA:
             news -= tl.sum(key * state, 0, keep_dims=True)
         state += key * (news * read(strengths, STRENGTHS, row, head, True))

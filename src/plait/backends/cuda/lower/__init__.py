@@ -47,7 +47,7 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         ExpertLinear: Rule(experts.linear, "x weight route bias"),
         Chosen: Rule(experts.chosen, "route values"),
         Blend: Rule(experts.blend, "x route"),
-        Convolve: Rule(recurrent.convolve, "layer x weight"),
+        Convolve: Rule(recurrent.convolve, "layer x weight name"),
         DeltaRule: _SCAN,
         Mamba2: _SCAN,
         ops.Remember: Rule(attention.remember, "keys values state"),
