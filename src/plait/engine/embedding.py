@@ -73,7 +73,7 @@ class Embedder:
 
     def embed(self, items: Sequence[Item], pooling: Pooling, advance: Callable[[int], None]) -> Floats:
         """[items, width], not normalised."""
-        vectors = np.empty((len(items), self._description.width), np.float32)
+        vectors = np.empty((len(items), self._description.hidden_width), np.float32)
         for pack in self._packs(items):
             if pooling == "mean":
                 hidden, start = self._decode([items[i] for i in pack], "none", "all"), 0

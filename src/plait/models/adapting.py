@@ -29,9 +29,15 @@ class Sites:
     """The places in a model that adapters can change. Pairs for `skipped` tensors, which never run, are let pass."""
 
     def __init__(
-        self, graph: Graph, tensors: Mapping[str, Tensor], skipped: Collection[str], layers: int, width: int
+        self,
+        graph: Graph,
+        tensors: Mapping[str, Tensor],
+        skipped: Collection[str],
+        layers: int,
+        width: int,
+        streams: int = 1,
     ) -> None:
-        self._skipped, self._layers, self._width = skipped, layers, width
+        self._skipped, self._layers, self._width, self._streams = skipped, layers, width, streams
         self._fitted: WeakKeyDictionary[Changes, Fitted] = WeakKeyDictionary()
         # For each name, the tensor that it stands for, and the nodes that read that or a part of it.
         self._named: dict[str, tuple[Tensor, dict[Site, Node]]] = {}
@@ -75,7 +81,7 @@ class Sites:
                 raise FileError(f"the adapter's direction.{layer} is {list(direction.shape)}, not [{self._width}]")
             if not np.isfinite(direction).all():
                 raise FileError(f"the adapter's direction.{layer} has a value that is not finite")
-            fitted[layer] = [LowRank(np.ones((1, 1), np.float32), direction[:, None])]
+            fitted[layer] = [LowRank(np.ones((1, 1), np.float32), np.tile(direction, self._streams)[:, None])]
         return fitted
 
 

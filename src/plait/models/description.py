@@ -86,6 +86,7 @@ class Description:
         self.vocab_size = self.trunk.table.rows
         self.width = parts.width
         self.input_width = parts.width * (1 + network.deepstack)
+        self.hidden_width = parts.width * (network.streams if network.hidden_before_norm else 1)
         self.layers = parts.layers
         self.context_length = parts.context_length
         # The size of a context that is given none.
@@ -166,7 +167,8 @@ class Description:
 
     @cached_property
     def _sites(self) -> Sites:
-        return Sites(Graph(self.graph("outputs").outputs), self.tensors, self.skipped, self.layers, self.width)
+        graph, streams = Graph(self.graph("outputs").outputs), self.trunk.network.streams
+        return Sites(graph, self.tensors, self.skipped, self.layers, self.width, streams)
 
     def for_size(self, size: int) -> "Description":
         """The model as a context of `size` rows runs it. Only LongRoPE depends on that."""

@@ -6,6 +6,7 @@ from typing import Literal
 from plait.graph.columns import Columns
 from plait.graph.graph import Graph
 from plait.graph.ops import Activate, Crop, Linear, Lookup, Node
+from plait.models.blocks.streams import mean, repeated
 from plait.models.family import Block, Network, Parts
 from plait.models.head import Head, Seen
 from plait.quant.tensor import Tensor
@@ -58,8 +59,9 @@ class Trunk:
         rows, *deepstack = self.rows()
         x = self._input(rows)
         sides = network.side(x) if network.side else ()
+        x = repeated(x, network.streams)
         for index, layer in enumerate(network.layers):
-            inputs.append(x)
+            inputs.append(mean(x, network.streams))
             if layer.mix:
                 x = layer.mix(x)
             if index == crop_at:
@@ -69,7 +71,7 @@ class Trunk:
             if layer.finish:
                 x = layer.finish(x, Crop(sides[index]) if x.cropped else sides[index])
             if index < len(deepstack):
-                x += Crop(deepstack[index]) if x.cropped else deepstack[index]
+                x += repeated(Crop(deepstack[index]) if x.cropped else deepstack[index], network.streams)
             if steer:
                 x = steer(index, x)
         before, x = x, network.output_norm(x) if network.output_norm else x
@@ -79,7 +81,8 @@ class Trunk:
             outputs["hidden"] = states if hidden == "all" else _cropped(states)
         if head:
             outputs["logits"] = head(_cropped(pool(x) if pool else x))
-        return Graph(outputs, rider.follow(Seen(rows, [*inputs, before], states)) if rider else ())
+        seen = Seen(rows, [*inputs, mean(before, network.streams)], states)
+        return Graph(outputs, rider.follow(seen) if rider else ())
 
 
 def capped(x: Node, cap: float) -> Node:

@@ -21,7 +21,7 @@ from plait.media.parts import with_images
 from plait.media.picture import Picture
 from plait.runtime.checks import whole
 from plait.server.adapters import Adapters
-from plait.server.generation import Generation
+from plait.server.generation import Bell, Generation
 from plait.server.job import Chat, Job, opened
 from plait.server.settings import (
     CHARACTERS_ALWAYS_READ,
@@ -50,6 +50,7 @@ class Service:
         self.settings = settings
         self.name = settings.alias or model.name
         self.started = int(time.time())
+        self.bell = Bell()
         self._workers = ThreadPoolExecutor(WORKERS, "plait-worker")
         self._embedding = ThreadPoolExecutor(1, "plait-embedding")
 
@@ -63,14 +64,14 @@ class Service:
 
     async def start(self, job: Job) -> Generation:
         """Whatever is wrong with the job is raised here, before a response begins."""
-        return Generation(self.model.engine, await self.prepare(job))
+        return Generation(self.model.engine, await self.prepare(job), self.bell)
 
     async def embed(self, inputs: Sequence[str | list[int]], *, truncate: bool = False) -> tuple[Floats, int]:
         """The vectors of texts or lists of token ids, not normalised, and how many tokens they had."""
         whole("the number of inputs", len(inputs), 1, MAX_INPUTS)
         items = await self.work(lambda: self.model.embedding_inputs(inputs, truncate=truncate))
         lengths = [len(item.tokens) for item in items]
-        vectors = np.empty((len(items), self.model.description.width), np.float32)
+        vectors = np.empty((len(items), self.model.description.hidden_width), np.float32)
         embed = partial(
             self.model.embed, pooling=self.settings.pooling, normalize=False, adapters=self.adapters.scales()
         )

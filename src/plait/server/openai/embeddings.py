@@ -28,7 +28,7 @@ class EmbeddingRequest(Body):
 @router.post("/v1/embeddings")
 async def embeddings(request: Request, service: Served) -> Response:
     body = await parse(request, EmbeddingRequest)
-    width = service.model.description.width
+    width = service.model.description.hidden_width
     dimensions = width if body.dimensions is None else whole("dimensions", body.dimensions, 1, width)
     vectors, tokens = await service.embed(listed(body.input), truncate=body.truncate)
 

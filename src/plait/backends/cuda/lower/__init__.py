@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from plait.backends.cuda.launches import Launches
-from plait.backends.cuda.lower import adapters, attention, experts, products, recurrent, rows
+from plait.backends.cuda.lower import adapters, attention, experts, products, recurrent, rows, streams
 from plait.backends.cuda.program import Program, View
 from plait.errors import UnsupportedError
 from plait.graph import ops
@@ -18,6 +18,7 @@ from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
 from plait.graph.shelf import Shelved
+from plait.graph.streams import Mix, Shares
 
 
 class Rule(NamedTuple):
@@ -43,6 +44,8 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Gate: Rule(rows.gate, "x gates"),
         Affine: Rule(rows.affine, "x weight bias"),
         Clamp: Rule(rows.clamp, "x low high"),
+        Mix: Rule(streams.mix, "x shares runs"),
+        Shares: Rule(streams.shares, "logits streams rounds eps"),
         Route: Rule(experts.route, "logits slots score normalize scale bias scales groups groups_kept group_best"),
         ExpertLinear: Rule(experts.linear, "x weight route bias"),
         Chosen: Rule(experts.chosen, "route values"),
