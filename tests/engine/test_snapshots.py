@@ -61,6 +61,18 @@ def test_the_end_of_an_answer_serves_one_follow_up_after_another(load, name):
 
 
 @models
+def test_an_edit_to_a_long_prompt_replays_only_part_of_it(load, name, monkeypatch):
+    monkeypatch.setattr("plait.engine.scheduler.LONG_READ", 200)
+    warm, cold = load(name, context_size=1000), load(name, context_size=1000)
+    document = np.random.default_rng(0).integers(3, 90, 240).tolist()
+    warm.generate(document, **SEEDED)
+    document[130] += 1
+    reply = warm.generate(document, **SEEDED)
+    assert 120 <= reply.usage.cached_tokens <= 130
+    assert reply.choices == cold.generate(document, **SEEDED).choices
+
+
+@models
 def test_several_answers_read_a_mixed_prompt_once(load, steps, name):
     prompt = [[*range(3, 60)], np.random.default_rng(0).normal(size=(9, WIDTH)), [7] * 30]
     together = load(name, micro_batch=40).generate(prompt, n=3, **SEEDED)

@@ -17,6 +17,10 @@ SHARED_GPU_STEP_ROWS = 512
 SCORED_STEP_ROWS = 128
 # A task waits for another to read their common prefix, or snapshots it for others, if that saves this many rows.
 WORTH_WAITING = 16
+# A task with this many prompt rows to read takes snapshots on the way, so that an edit need not replay them all.
+LONG_READ = 1024
+# Among more tasks than this, those snapshots would take the room that the others need.
+FEW_TASKS = 4
 
 
 class Memory(Protocol):
@@ -177,7 +181,11 @@ class Scheduler(Generic[T]):
         task.snapshots = []
         # Where prompts have parted once, more are likely to. The same prompt may come again, or its start.
         parting = [common] if common - task.stored >= WORTH_WAITING else []
-        for row in (*task.boundaries, len(task.prompt) - 1, *parting, task.stored):
+        # Edits are likeliest near the end, so these crowd there.
+        unread = len(task.prompt) - task.stored
+        worthwhile = unread >= LONG_READ and len(self.running) + len(self.waiting) <= FEW_TASKS
+        spread = [len(task.prompt) - unread // share for share in (8, 2, 32)] if worthwhile else []
+        for row in (*task.boundaries, len(task.prompt) - 1, *parting, task.stored, *spread):
             self._want_snapshot(task, row)
         return True
 
