@@ -12,19 +12,40 @@ from plait.engine.request import Request
 from plait.engine.results import Piece, Reply, Timings, Usage
 
 
+class Bell:
+    """Sets events from the engine's thread. One wake-up of the event loop serves all of a step's streams."""
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Event] = deque()
+        self._rung: asyncio.AbstractEventLoop | None = None
+
+    def ring(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if self._rung is not loop:
+            self._rung = loop
+            loop.call_soon_threadsafe(self._answer)
+
+    def _answer(self) -> None:
+        # Cleared first, so an event that this misses rings again.
+        self._rung = None
+        while self._due:
+            self._due.popleft().set()
+
+
 class Generation:
     """A running job. `async for` gives its pieces as they are made; `await reply()` gives them joined.
 
     Each answer's last piece has a `finish_reason`. The work is cancelled when the task that started it ends.
     """
 
-    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
+    def __init__(self, engine: Engine, requests: Sequence[Request], bell: Bell) -> None:
         self.requests = requests
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._events: deque[Piece | Request] = deque()
         self._ready = asyncio.Event()
+        self._bell = bell
         self._streaming = False
         self._unfinished = len(requests)
         for number, request in enumerate(requests):
@@ -80,7 +101,7 @@ class Generation:
         self._events.append(replace(piece, index=offset + piece.index) if offset else piece)
         # Waking the event loop takes a core from the kernels, so only a stream does it for each token.
         if self._streaming:
-            self._loop.call_soon_threadsafe(self._ready.set)
+            self._bell.ring(self._loop, self._ready)
 
     def _on_done(self, request: Request) -> None:
         self._events.append(request)

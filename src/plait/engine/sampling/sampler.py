@@ -11,7 +11,7 @@ import numpy as np
 from plait.engine.options import PENALTIES, SamplingOptions
 from plait.engine.sampling import filters
 from plait.engine.sampling.adjusters import Adjuster
-from plait.engine.sampling.filters import Logits, Positions
+from plait.engine.sampling.filters import Logits, Positions, largest
 from plait.engine.sampling.infill import Infill
 from plait.errors import PlaitError
 
@@ -163,7 +163,7 @@ class Sampler:
             if step == "xtc" and self._uniform("xtc", ahead) >= options.xtc_probability:
                 continue
             if temperature != 1:
-                logits, temperature = (logits - logits.max()) / temperature, 1.0
+                logits, temperature = (logits - largest(logits)) / temperature, 1.0
             if step == "infill":
                 assert self._infill and tokens is not None
                 if not len(kept := self._infill.keep(logits, tokens.tolist())):
@@ -177,12 +177,12 @@ class Sampler:
         if temperature < COLDEST:
             position = int(logits.argmax())
         else:
-            position = draw(np.exp((logits - logits.max()) / temperature), self._uniform("token", ahead))
+            position = draw(np.exp((logits - largest(logits)) / temperature), self._uniform("token", ahead))
         return position if tokens is None else int(tokens[position])
 
     def _mirostat(self, logits: Logits) -> int:
         options = self._options
-        logits = (logits - logits.max()) / options.temperature
+        logits = (logits - largest(logits)) / options.temperature
         tokens = filters.surprise_at_most(logits, self._max_surprise)
         weights = np.exp(logits[tokens])
         position = draw(weights, self._uniform("token"))
