@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 
 from plait.graph.experts import ExpertLinear
+from plait.graph.ngrams import Ngrams
 from plait.graph.ops import Linear, Lookup, Node
 from plait.graph.state import State
 
@@ -34,8 +35,8 @@ class Graph:
         declared = (getattr(node, "state", None) for node in done)
         self.states = tuple(dict.fromkeys(state for state in declared if isinstance(state, State)))
         # The tensors that a backend packs for its products.
-        weighted = (node for node in done if isinstance(node, Lookup | Linear | ExpertLinear))
-        self.matrices = tuple(dict.fromkeys(n.table if isinstance(n, Lookup) else n.weight for n in weighted))
+        weighted = (node for node in done if isinstance(node, Lookup | Ngrams | Linear | ExpertLinear))
+        self.matrices = tuple(dict.fromkeys(n.table if isinstance(n, Lookup | Ngrams) else n.weight for n in weighted))
         # Those of which a row reads only a few experts, so that a cache can stand in for them.
         self.expert_stacks = tuple(dict.fromkeys(n.weight for n in done if isinstance(n, ExpertLinear) and n.route))
 

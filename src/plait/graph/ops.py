@@ -115,7 +115,23 @@ class Norm(Node):
         require_shape(self.bias, group)
 
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu_squared", "sigmoid", "tanh", "softplus", "exp"]
+@dataclass(frozen=True, eq=False, repr=False)
+class Magnitude(Node):
+    """One column: the root of a row's mean square, or of its variance if `center`, or of `floor` if that is more."""
+
+    x: Node
+    center: bool = False
+    floor: float = 0.0
+    reciprocal: bool = False
+
+    @cached_property
+    def width(self) -> int:
+        return 1
+
+
+Activation = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "relu_squared", "sigmoid", "tanh", "softplus", "exp", "signed_root"
+]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -167,6 +183,22 @@ class Angles(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Temperature(Node):
+    """One column: 1 + scale * log(1 + (time position + offset) // length). It sharpens attention far into a text."""
+
+    scale: float
+    length: int
+    offset: int = 0
+
+    def check(self) -> None:
+        require(self.length > 0, "a temperature cannot rise every 0 positions")
+
+    @cached_property
+    def width(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Rotate(Node):
     """RoPE on the first `angles.width` columns of each head.
 
@@ -174,7 +206,7 @@ class Rotate(Node):
     """
 
     x: Node
-    angles: Angles
+    angles: Node  # as `Angles` gives them
     head_width: int
     adjacent: bool
 
@@ -220,6 +252,7 @@ class Attend(Node):
     `sinks` has one more score for each query head, which takes its share of the softmax and has no value.
     With `causal`, row i sees no j > i, whatever `Step.ends` says. With `one_sided`, the window hides only earlier rows.
     `window` stands in for the state's. Each of a sequence's first `skipped` rows is seen by no later row.
+    With `chunked`, the window does not slide: row i sees back only to the last multiple of it.
     """
 
     queries: Node
@@ -231,6 +264,7 @@ class Attend(Node):
     one_sided: bool = False
     window: int | None = None
     skipped: int = 0
+    chunked: bool = False
 
     def check(self) -> None:
         require_shape(self.sinks, self.heads)
@@ -259,6 +293,20 @@ class Crop(Node):
     @cached_property
     def cropped(self) -> bool:
         return True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Uncrop(Node):
+    """Put the output rows back in their places, with finite values of no meaning between them."""
+
+    x: Node
+
+    def check(self) -> None:
+        require(self.x.cropped, "only cropped rows can be put back")
+
+    @cached_property
+    def cropped(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,8 +1,11 @@
 """Tensors made of another tensor's rows, read only when they are asked for."""
 
+import math
 import threading
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,16 +53,32 @@ def stack(name: str, members: Sequence[Tensor]) -> Tensor:
     for member in members:
         if (member.layout, member.shape) != (model.layout, model.shape):
             raise FileError(f"tensors {model.name} and {member.name} differ in type or shape")
-    height = model.rows
+    return replace(concatenated(name, members), shape=(len(members), *model.shape))
+
+
+def concatenated(name: str, members: Sequence[Tensor]) -> Tensor:
+    """A matrix of all their rows, in order."""
+    model, starts = members[0], list(accumulate((member.rows for member in members), initial=0))
+    for member in members:
+        if (member.layout, member.width) != (model.layout, model.width):
+            raise FileError(f"tensors {model.name} and {member.name} differ in type or width")
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
         pieces = [
-            members[i].read(max(start - i * height, 0), min(stop - i * height, height))
-            for i in range(start // height, -(-stop // height))
+            members[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i])
+            for i in range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
         ]
         return pieces[0] if len(pieces) == 1 else np.concatenate([model.read(0, 0), *pieces])
 
-    return Tensor(name, model.layout, (len(members), *model.shape), read)
+    return Tensor(name, model.layout, (starts[-1], model.width), read)
+
+
+def beside(left: Tensor, right: Tensor) -> Tensor:
+    """Each row of one matrix, followed by that of another."""
+    if (left.layout, left.shape) != (right.layout, right.shape):
+        raise FileError(f"tensors {left.name} and {right.name} differ in type or shape")
+    shape = (left.rows, 2 * left.width)
+    return replace(left, shape=shape, read=lambda lo, hi: np.hstack([left.read(lo, hi), right.read(lo, hi)]))
 
 
 def alternate(tensor: Tensor, first: int) -> Tensor:
@@ -119,6 +138,24 @@ def transposed(tensor: Tensor) -> Tensor:
         return np.ascontiguousarray(source[:, start:stop].T).view(np.uint8)
 
     return Tensor(tensor.name, tensor.layout, (tensor.width, tensor.rows), read)
+
+
+def rearranged(
+    tensor: Tensor, shape: tuple[int, ...], move: Callable[[NDArray[np.generic]], NDArray[np.generic]] = lambda x: x
+) -> Tensor:
+    """Floats in another shape, with the same first axis. `move` reorders the numbers within each entry along it."""
+    if tensor.layout not in FLOATS:
+        raise UnsupportedError(f"tensor {tensor.name} is stored as {tensor.layout}; it must be F32, F16 or BF16")
+    entries = shape[0] if len(shape) > 1 else 1
+    before, after = tensor.rows // entries, math.prod(shape[:-1]) // entries
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        first, last = start // after, -(-stop // after)
+        numbers = tensor.read(first * before, last * before).view(f"u{tensor.layout.block_bytes}")
+        rows = np.ascontiguousarray(move(numbers)).reshape(-1, shape[-1]).view(np.uint8)
+        return rows[start - first * after : stop - first * after]
+
+    return Tensor(tensor.name, tensor.layout, shape, read)
 
 
 def identical(one: Tensor, other: Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from plait.graph.experts import ExpertLinear
 from plait.graph.graph import Graph
+from plait.graph.ngrams import Ngrams
 from plait.graph.ops import Linear, Lookup, Norm
 from plait.graph.recurrent import Recurrence
 from plait.graph.state import State
@@ -44,7 +45,7 @@ def weights_in(graph: Graph, packed_bytes: Callable[[Tensor], int] | None = None
     for node in graph.nodes:
         if not (tensors := weights_of(node)):
             continue
-        name, matrix = tensors[0].name, isinstance(node, Lookup | Linear | ExpertLinear)
+        name, matrix = tensors[0].name, isinstance(node, Lookup | Ngrams | Linear | ExpertLinear)
         numbered = _LAYER.match(name)
         # A layer's norms mark where it starts. Other vectors are copied to wherever their op's input is.
         if not matrix and not (numbered and isinstance(node, Norm | Recurrence)):
@@ -55,7 +56,7 @@ def weights_in(graph: Graph, packed_bytes: Callable[[Tensor], int] | None = None
         weight = Weight(name, size, size + padding, layer)
         if isinstance(node, ExpertLinear) and node.route:
             weight = weight._replace(role="experts")
-        elif isinstance(node, Lookup):
+        elif isinstance(node, Lookup | Ngrams):
             weight = weight._replace(role="table")
         found.pop(name, None)
         found[name] = weight

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from plait.graph.columns import Columns
+from plait.graph.columns import Columns, Gate
 from plait.graph.ops import Activate, Attend, Node, Recall, Remember, require
 from plait.graph.state import Paged
 from plait.models.blocks.linear import Projection, projection, unfused
@@ -49,7 +49,9 @@ def windows(parts: Parts, *, period: int = 0, full_first: bool = False, size: in
     settings, key = parts.settings, "attention.sliding_window_pattern"
     size = settings.integer("attention.sliding_window", size, low=0)
     if isinstance(settings.get(key, period), list):
-        sliding = [bool(flag) for flag in settings.items(key, int, count=parts.layers)]
+        # Blocks that predict further tokens have no window unless the list goes on to them.
+        listed = len(settings.get(key))
+        sliding = [layer < listed and bool(flag) for layer, flag in enumerate(parts.per_layer(key))]
     else:
         period = settings.integer(key, period, low=0)
         full = 0 if full_first else period - 1
@@ -65,7 +67,7 @@ def state(parts: Parts, layer: int, window: int | None = None) -> Paged:
     return Paged(layer if parts.causal else 0, heads.keys, heads.key_width, heads.value_width, window)
 
 
-def _projections(parts: Parts, name: str, inputs: int, widths: tuple[int, int, int], count: int) -> list[Projection]:
+def qkv_projections(parts: Parts, name: str, inputs: int, widths: tuple[int, int, int], count: int) -> list[Projection]:
     """The first `count` of queries, keys and values."""
     weights = parts.weights
     if f"{name}_qkv.weight" in weights:
@@ -102,6 +104,9 @@ def attention(
     inputs: int | None = None,
     guest: bool = False,
     skipped: int = 0,
+    chunked: bool = False,
+    temperature: Node | None = None,
+    head_gates: bool = False,
 ) -> Attention:
     """`scale` is for files that give none, and is 1 / sqrt(key width) unless given.
 
@@ -113,17 +118,21 @@ def attention(
     inputs: the width of the rows that it is given, if that is not the model's.
     guest: the state lies among another model's, so it is numbered past any of those, and keeps every row.
     skipped: how many of a sequence's first rows no row sees.
+    chunked: the window does not slide, but starts again at each multiple of its size.
+    temperature: a column that multiplies each row's queries.
+    head_gates: a projection of the row gives each head one gate, whose sigmoid multiplies its result.
     """
     name, weights, heads = f"blk.{layer}.attn", parts.weights, layer_heads(parts, layer, window)
     own, size = shares is None, heads.key_width
     widths = (heads.queries * size * (2 if gated else 1), heads.keys * size, heads.keys * heads.value_width)
     count = 1 if not own else 2 if keys_as_values else 3
-    query, *key_and_value = _projections(parts, name, inputs or parts.width, widths, count)
+    query, *key_and_value = qkv_projections(parts, name, inputs or parts.width, widths, count)
     output = projection(weights, f"{name}_output", heads.queries * heads.value_width, parts.width)
     query_norm = rms_norm(parts, f"{name}_q_norm", size) if qk_norm else None
     key_norm = rms_norm(parts, f"{name}_k_norm", size) if qk_norm and own else None
     norm_values = plain_norm(parts, heads.value_width) if value_norm else None
     sink_scores = weights.vector(f"{name}_sinks.weight", heads.queries) if sinks else None
+    gates = projection(weights, f"{name}_gate", inputs or parts.width, heads.queries) if head_gates else None
     memory = shares if isinstance(shares, Paged) else state(parts, layer if shares is None else shares, window)
     if guest:
         memory = replace(memory, layer=MAX_LAYERS + layer, window=None)
@@ -141,11 +150,13 @@ def attention(
     def attend(x: Node) -> Node:
         projected = query(x)
         queries = positioned(Columns(projected, 0, size, heads.queries) if gated else projected, query_norm)
+        queries = Gate(queries, temperature) if temperature else queries
         remembered = remember(x) if own else Recall(memory) if memory is shares else _remembered(x, memory)
         # A decoder's window looks back only, so a row of an image sees all the rest of it.
-        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, causal, parts.causal, window, skipped)
+        sight = (causal, parts.causal, window, skipped, chunked)
+        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, *sight)
         if gated:
             result *= Activate("sigmoid", Columns(projected, size, size, heads.queries))
-        return output(result)
+        return output(Gate(result, Activate("sigmoid", gates(x))) if gates else result)
 
     return Attention(attend, remember)

@@ -1,6 +1,6 @@
 """Matrix products, with a bias if the file has one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -31,3 +31,15 @@ def unfused(weights: Weights, name: str, inputs: int, outputs: Sequence[int]) ->
         Projection(cut(whole.weight, first, count), cut(whole.bias, first, count) if whole.bias else None)
         for first, count in zip(accumulate(outputs, initial=0), outputs, strict=False)
     ]
+
+
+Pair = Callable[[Node], tuple[Node, Node]]
+
+
+def paired(weights: Weights, names: tuple[str, str], fused: str, inputs: int, widths: tuple[int, int]) -> Pair:
+    """Two projections, which newer files store as one."""
+    if f"{fused}.weight" in weights:
+        first, second = unfused(weights, fused, inputs, widths)
+    else:
+        first, second = (projection(weights, name, inputs, width) for name, width in zip(names, widths, strict=True))
+    return lambda x: (first(x), second(x))

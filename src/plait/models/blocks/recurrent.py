@@ -6,17 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.graph.columns import Affine, Columns, Join
-from plait.graph.ops import Activate, Node, Norm
+from plait.graph.ops import Activate, Activation, Node, Norm
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
-from plait.models.blocks.linear import projection, unfused
+from plait.models.blocks.linear import Pair, paired, projection, unfused
 from plait.models.blocks.norm import plain_norm, rms_norm
 from plait.models.family import MAX_HEAD_WIDTH, Block, Parts
 from plait.quant.tensor import Tensor
 
 _MAX_TAPS = 16
 _LENGTH_EPS = 1e-6
-
-Pair = Callable[[Node], tuple[Node, Node]]
 
 
 class _Sizes(NamedTuple):
@@ -46,8 +44,19 @@ def _sizes(parts: Parts) -> _Sizes:
     return _Sizes(heads, values, key_heads, settings.integer("ssm.state_size", high=MAX_HEAD_WIDTH))
 
 
+def convolution_taps(parts: Parts) -> int:
+    return parts.settings.integer("ssm.conv_kernel", low=2, high=_MAX_TAPS)
+
+
+def unit_lengths(size: int) -> Callable[[Node, Node], tuple[Node, Node]]:
+    """Gives each head's queries a length of 1 / sqrt(size), and its keys a length of 1."""
+    # An RMS norm gives a length of sqrt(size).
+    first, second = (Tensor.of("length", np.full(size, size**power)) for power in (-1.0, -0.5))
+    return lambda queries, keys: (Norm(queries, first, _LENGTH_EPS / size), Norm(keys, second, _LENGTH_EPS / size))
+
+
 def _convolution(parts: Parts, layer: int, width: int) -> Block:
-    name, taps = f"blk.{layer}.ssm_conv1d", parts.settings.integer("ssm.conv_kernel", low=2, high=_MAX_TAPS)
+    name, taps = f"blk.{layer}.ssm_conv1d", convolution_taps(parts)
     weight = parts.weights.array(f"{name}.weight", width, taps)
     bias = parts.weights.optional_vector(f"{name}.bias", width)
 
@@ -70,14 +79,8 @@ def _time_steps(parts: Parts, layer: int, rates: Tensor) -> Pair:
 
 
 def _two(parts: Parts, layer: int, names: tuple[str, str], fused: str, widths: tuple[int, int]) -> Pair:
-    """Two projections, which newer files store as one."""
-    weights, block = parts.weights, f"blk.{layer}"
-    if f"{block}.{fused}.weight" in weights:
-        first, second = unfused(weights, f"{block}.{fused}", parts.width, widths)
-    else:
-        named = zip(names, widths, strict=True)
-        first, second = (projection(weights, f"{block}.{name}", parts.width, width) for name, width in named)
-    return lambda x: (first(x), second(x))
+    first, second, both = (f"blk.{layer}.{name}" for name in (*names, fused))
+    return paired(parts.weights, (first, second), both, parts.width, widths)
 
 
 def _by_key_head(parts: Parts, name: str, sizes: _Sizes, widths: tuple[int, ...]) -> Callable[[Node], list[Node]]:
@@ -103,7 +106,7 @@ def _mixed_and_gate(parts: Parts, layer: int, sizes: _Sizes) -> Pair:
     return project
 
 
-def delta_net(parts: Parts, layer: int, *, tiled: bool) -> Block:
+def delta_net(parts: Parts, layer: int, *, tiled: bool, gating: Activation = "silu") -> Block:
     """See `Scan` for `tiled`."""
     name, weights, sizes = f"blk.{layer}.ssm", parts.weights, _sizes(parts)
     project, convolve = _mixed_and_gate(parts, layer, sizes), _convolution(parts, layer, sizes.mixed)
@@ -115,20 +118,15 @@ def delta_net(parts: Parts, layer: int, *, tiled: bool) -> Block:
     stepped = _time_steps(parts, layer, weights.vector(f"{name}_a", sizes.heads))
     norm = rms_norm(parts, f"{name}_norm", sizes.values // sizes.heads)
     output = projection(weights, f"{name}_out", sizes.values, parts.width)
-    size = sizes.key_width
-    # An RMS norm gives a length of sqrt(size). Queries are to have 1 / sqrt(size), and keys 1.
-    lengths = [Tensor.of("length", np.full(size, size**power)) for power in (-1.0, -0.5)]
+    size, lengths = sizes.key_width, unit_lengths(sizes.key_width)
 
     def mix(x: Node) -> Node:
         (mixed, gate), (strengths, times) = project(x), controls(x)
         mixed = convolve(mixed)
-        queries, keys = (
-            Norm(Columns(mixed, i * sizes.keys, sizes.keys), length, _LENGTH_EPS / size)
-            for i, length in enumerate(lengths)
-        )
+        queries, keys = lengths(*(Columns(mixed, i * sizes.keys, sizes.keys) for i in range(2)))
         values, (_, decays) = Columns(mixed, 2 * sizes.keys, sizes.values), stepped(times)
         result = DeltaRule(layer, values, queries, keys, decays, Activate("sigmoid", strengths), size, tiled)
-        return output(norm(result) * Activate("silu", gate))
+        return output(norm(result) * Activate(gating, gate))
 
     return mix
 

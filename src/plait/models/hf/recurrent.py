@@ -41,6 +41,12 @@ def _every(draft: Draft, kind: str) -> Iterator[tuple[str, Tensor]]:
     return ((name, tensor) for name, tensor in list(draft.tensors.items()) if name.endswith(f".{kind}"))
 
 
+def translate_rates(draft: Draft, sign: int = -1) -> None:
+    """Checkpoints hold the logarithms of the rates at which states decay."""
+    for name, tensor in _every(draft, "ssm_a"):
+        draft.tensors[name] = Tensor.of(name, sign * np.exp(tensor.floats().clip(max=80)))
+
+
 def translate_recurrent(
     draft: Draft, *, heads: int, head_width: int, key_heads: int, key_width: int, taps: int
 ) -> None:
@@ -53,8 +59,7 @@ def translate_recurrent(
             "ssm.conv_kernel": taps,
         }
     )
-    for name, tensor in _every(draft, "ssm_a"):
-        draft.tensors[name] = Tensor.of(name, -np.exp(tensor.floats().clip(max=80)))
+    translate_rates(draft)
     for name, tensor in _every(draft, "ssm_conv1d.weight"):
         draft.tensors[name] = replace(tensor, shape=(tensor.rows, tensor.width))
 

@@ -18,6 +18,7 @@ from plait.models.family import Family
 from plait.models.hf.further import FURTHER_NAMES, numbered_on, translate_further
 from plait.models.hf.quantized import check_quantization, plain_tensors
 from plait.models.hf.sentence_transformers import embedding_keys
+from plait.models.hf.shards import joined
 from plait.models.hf.source import Draft, Source
 from plait.models.rows import stack
 from plait.quant.tensor import Tensor
@@ -122,7 +123,7 @@ def translate_as(
     checkpoint: Checkpoint, architecture: str, source: Source, arrange: Callable[[Draft], None] = lambda draft: None
 ) -> Checkpoint:
     draft = Draft(_config(source, checkpoint.metadata), {})
-    further = rename(source, plain_tensors(Settings(checkpoint.metadata, _LABEL), checkpoint.tensors), draft)
+    further = rename(source, plain_tensors(Settings(checkpoint.metadata, _LABEL), joined(checkpoint.tensors)), draft)
     source.translate(draft)
     if further:
         translate_further(draft, further)

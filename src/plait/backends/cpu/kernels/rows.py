@@ -41,6 +41,17 @@ def norm(k: Kernel, x: Row, weight: Floats, eps: Float, out: Row, *, width: int,
             out[start + column] = values.load(column, lanes) * factor * weight.load(column, lanes)
 
 
+def magnitude(k: Kernel, x: Row, floor: Float, out: Row, *, width: int, center: bool, reciprocal: bool) -> None:
+    mean = _mean(k, width, x.load) if center else k.constant(0, f32)
+
+    def square(column: Index, lanes: int) -> Value:
+        value = x.load(column, lanes) - mean
+        return value * value
+
+    root = _mean(k, width, square).max(floor).math("sqrt")
+    out[0] = 1 / root if reciprocal else root
+
+
 def combine_vector(k: Kernel, x: Row, vector: Floats, out: Row, *, width: int, group: int, kind: str) -> None:
     if group == 1:
         for column, lanes in k.chunks(width):
@@ -61,6 +72,7 @@ def activate(k: Kernel, x: Row, out: Row, *, width: int, kind: str) -> None:
         "tanh": lambda v: numerics.tanh(k, v),
         "softplus": lambda v: numerics.softplus(k, v),
         "exp": lambda v: numerics.exp(k, v.min(80)),
+        "signed_root": lambda v: abs(v).math("sqrt").math("copysign", v),
     }
     for column, lanes in k.chunks(width, 2 * k.isa.lanes):
         out[column] = functions[kind](x.load(column, lanes))
@@ -110,6 +122,35 @@ def crop(k: Kernel, x: Floats, outputs: Ints, out: Row, *, width: int) -> None:
     copy(k, x + outputs[k.item].to(i64) * padded(width), out, width)
 
 
+def uncrop(k: Kernel, x: Floats, outputs: Ints, count: Int, out: Row, *, width: int) -> None:
+    for column, lanes in k.chunks(width):
+        out[column] = k.constant(0, f32, lanes)
+    # Bisect for the last output row that is not after this one.
+    low, high = k.variable(0), k.variable(count)
+    with k.repeat(lambda: low + 1 < high):
+        middle = (low + high) // 2
+        after = outputs[middle].to(i64) > k.item
+        low.set(after.select(low, middle))
+        high.set(after.select(middle, high))
+    with k.when(count > 0), k.when(outputs[low].to(i64).equals(k.item)):
+        copy(k, x + low * padded(width), out, width)
+
+
+def depthwise(
+    k: Kernel, x: Floats, weight: Floats, side: Int, margin: Int, out: Row, *, width: int, size: int, stride: int
+) -> None:
+    top, left = k.item // side * stride - margin, k.item % side * stride - margin
+    for column, lanes in k.chunks(width, 2 * LANES):
+        total = k.zeros(lanes)
+        for down in k.range(top.max(0), (top + size).min(side * stride)):
+            for across in k.range(left.max(0), (left + size).min(side * stride)):
+                pixel = x + (down // stride * side + across // stride) * padded(stride**2 * width)
+                pixel += (down % stride * stride + across % stride) * width
+                taps = weight + ((down - top) * size + across - left) * width
+                total.set(k.fma(pixel.load(column, lanes), taps.load(column, lanes), total))
+        out[column] = total
+
+
 def angles(
     k: Kernel, positions: Ints, frequencies: Floats, axes: Ints, magnitude: Float, out: Row, *, pairs: int
 ) -> None:
@@ -119,6 +160,11 @@ def angles(
             position = axes.load(pair, lanes).equals(axis).select(positions[k.item * 4 + axis], position)
         cos, sin = numerics.cos_sin(k, position.to(f32) * frequencies.load(pair, lanes))
         out[pair], out[pairs + pair] = cos * magnitude, sin * magnitude
+
+
+def temperature(k: Kernel, positions: Ints, scale: Float, length: Int, offset: Int, out: Row) -> None:
+    steps = (positions[k.item * 4].to(i64) + offset) // length
+    out[0] = k.fma(numerics.log(k, (steps + 1).to(f32)), scale, 1)
 
 
 def rotate(k: Kernel, x: Row, turns: Row, out: Row, *, width: int, head: int, pairs: int, adjacent: bool) -> None:

@@ -85,6 +85,8 @@ def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         x = tl.maximum(x, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small))
     elif KIND == "exp":
         x = tl.exp(tl.where(x > 80, 80.0, x))
+    elif KIND == "signed_root":
+        x = tl.where(x < 0, -1.0, 1.0) * tl.sqrt(tl.abs(x))
     else:
         tl.static_assert(KIND is None)
     return x

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from plait.backends.cuda.launches import Launches
-from plait.backends.cuda.lower import adapters, attention, experts, products, recurrent, rows, streams
+from plait.backends.cuda.lower import adapters, attention, experts, groups, products, recurrent, rows, streams
 from plait.backends.cuda.program import Program, View
 from plait.errors import UnsupportedError
 from plait.graph import ops
@@ -16,8 +16,11 @@ from plait.graph.adapters import Expand, Pick, Scales, Shrink
 from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
+from plait.graph.ngrams import Ngrams, Tokens
+from plait.graph.pooling import Pooled
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
 from plait.graph.shelf import Shelved
+from plait.graph.spatial import Depthwise
 from plait.graph.streams import Mix, Shares
 
 
@@ -36,7 +39,11 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         ops.Scale: Rule(rows.scale, "x factor"),
         ops.Combine: Rule(rows.combine, "kind x y"),
         ops.Crop: Rule(rows.crop, "x"),
+        ops.Uncrop: Rule(rows.uncrop, "x"),
+        ops.Magnitude: Rule(rows.magnitude, "x center floor reciprocal"),
+        Depthwise: Rule(rows.depthwise, "x weight size side stride"),
         ops.Angles: Rule(rows.angles, "frequencies axes magnitude"),
+        ops.Temperature: Rule(rows.temperature, "scale length offset"),
         ops.Rotate: Rule(rows.rotate, "x angles head_width adjacent"),
         ops.Largest: Rule(rows.largest, "x count"),
         Columns: Rule(rows.columns, "x start count runs"),
@@ -53,9 +60,14 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Convolve: Rule(recurrent.convolve, "layer x weight name"),
         DeltaRule: _SCAN,
         Mamba2: _SCAN,
+        Pooled: Rule(groups.pooled, "memory count kind offsets"),
+        Tokens: Rule(groups.tokens, "count stand_in"),
+        Ngrams: Rule(groups.ngrams, "recent table multipliers sizes offsets end"),
         ops.Remember: Rule(attention.remember, "keys values state"),
         ops.Recall: Rule(attention.recall, "state"),
-        ops.Attend: Rule(attention.attend, "queries memory scale soft_cap sinks causal one_sided window skipped"),
+        ops.Attend: Rule(
+            attention.attend, "queries memory scale soft_cap sinks causal one_sided window skipped chunked"
+        ),
         Shelved: Rule(attention.shelved, "memory back"),
         Scales: Rule(adapters.scales, "count"),
         Shrink: Rule(adapters.shrink, "weight terms scales route x"),
