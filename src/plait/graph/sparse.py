@@ -53,12 +53,13 @@ class AttendChosen(Node):
 
     Where the indexer scored groups of `span` rows and `memory` keeps single rows, each number stands for its group's
     rows, and `tail` adds those of the group that is not yet whole, up to this row.
-    `recent` is a second sparse state, of the same heads and with a window, whose rows join the same softmax.
-    A row that sees nothing gives zeros. `sinks` and `skipped` are as in `Attend`; only single rows are skipped.
+    `recent` is a second sparse state, of the same heads and with a window, whose rows join the same softmax. Its
+    window hides no row of this row's own bidirectional span. With no `memory`, only those rows are seen.
+    A row that sees nothing gives zeros. `sinks` and `skipped` are as in `Attend`; a group is skipped if all of it is.
     """
 
     queries: Node
-    memory: Remember | Recall
+    memory: Remember | Recall | None
     chosen: Node | None
     scale: float
     span: int = 1
@@ -68,21 +69,27 @@ class AttendChosen(Node):
     skipped: int = 0
 
     def check(self) -> None:
-        state, wanted = self.memory.state, self.memory.width
+        states, wanted = [memory.state for memory in self.memories], self.memories[0].width
         require_shape(self.sinks, self.heads)
-        require(state.sparse and not state.window, "chosen rows must come from a sparse state with no window")
         require(self.queries.width % wanted == 0, f"{self.queries.width} query columns for {wanted} key columns")
-        require(self.span == 1 or (state.every == 1 and self.chosen is not None), "only chosen rows come in spans")
+        alike = len({(state.heads, state.key_width, state.value_width, state.latent) for state in states}) == 1
+        require(alike and all(state.sparse for state in states), "sparse attention needs sparse states of one shape")
+        require(not (self.memory and self.memory.state.window), "rows cannot be chosen from a window")
+        require(not self.recent or bool(self.recent.state.window), "recent rows need a window")
+        require(not self.chosen or bool(self.memory), "there is nothing to choose from")
+        require(self.span == 1 or (states[0].every == 1 and bool(self.chosen)), "only chosen rows come in spans")
+        if isinstance(self.chosen, Choose):
+            require(self.chosen.memory.state.every == self.span * states[0].every, "the indexer has other groups")
         require(not self.cropped, "cropped rows cannot attend")
-        if self.recent:
-            other = self.recent.state
-            alike = len({(s.heads, s.key_width, s.value_width, s.latent) for s in (state, other)}) == 1
-            require(alike and other.sparse and bool(other.window), "recent rows must be sparse, alike and in a window")
+
+    @property
+    def memories(self) -> list[Remember | Recall]:
+        return [memory for memory in (self.memory, self.recent) if memory]
 
     @property
     def heads(self) -> int:
-        return self.queries.width // self.memory.state.key_width
+        return self.queries.width // self.memories[0].state.key_width
 
     @cached_property
     def width(self) -> int:
-        return self.heads * self.memory.state.value_width
+        return self.heads * self.memories[0].state.value_width

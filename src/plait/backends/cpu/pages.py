@@ -19,18 +19,34 @@ class Pool:
     def __init__(self, states: Sequence[Paged], capacity: int, kv_type: Layout) -> None:
         for state in states:
             state.check_type(kv_type)
-        sizes = [state.heads * PAGE * sum(map(kv_type.row_bytes, state.stored_widths)) for state in states]
+        sizes = [PAGE * state.row_bytes(kv_type) for state in states]
         stride = sum(sizes) + (_GAP if sizes and sum(sizes) % _CACHE_PERIOD == 0 else 0)
         self.data = system.reserve(capacity * stride, dense=True).reshape(capacity, stride)
         parts = np.split(self.data, np.cumsum(sizes, dtype=int), axis=1)
-        self.states = {state: Pages(state, part, kv_type) for state, part in zip(states, parts, strict=False)}
+        self.states = {
+            state: Pages(part, kv_type) if state.sparse else DensePages(state, part, kv_type)
+            for state, part in zip(states, parts, strict=False)
+        }
 
 
 class Pages:
-    """One state's part of a pool. `keys` and `values` are [heads, pages, bytes]."""
+    """One state's part of a pool, [pages, bytes]. A sparse state's rows lie in it just as they are saved."""
+
+    def __init__(self, part: NDArray[np.uint8], kv_type: Layout) -> None:
+        self.data, self.kv_type, self.stride = part, kv_type, part.strides[0]
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        return self.data[list(pages)].reshape(len(pages) * PAGE, self.data.shape[1] // PAGE)
+
+    def write(self, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        self.data[list(pages)] = rows.reshape(len(pages), self.data.shape[1])
+
+
+class DensePages(Pages):
+    """`keys` and `values` are [heads, pages, bytes]."""
 
     def __init__(self, state: Paged, part: NDArray[np.uint8], kv_type: Layout) -> None:
-        self.kv_type, self.stride = kv_type, part.strides[0]
+        super().__init__(part, kv_type)
         heads = part.reshape(len(part), state.heads, part.shape[1] // state.heads).swapaxes(0, 1)
         self.keys, self.values = np.split(heads, [PAGE * kv_type.row_bytes(state.key_width)], axis=2)
 

@@ -77,7 +77,7 @@ class Call:
     """A kernel, run for `count` times `spread` items. One with no `spread` is a row kernel.
 
     Of the buffers among its arguments it writes only `result`, and scratch space. A row kernel reads only its own
-    row of the others, unless it `gathers`. `after` is a call that it depends on without reading its result.
+    row of the others, unless it `gathers`. It waits for `after` and `also`, though it reads no result of theirs.
     """
 
     kernel: Native
@@ -88,6 +88,7 @@ class Call:
     gathers: bool = False
     after: "Call | None" = None
     fetch: Fetch | None = None
+    also: "Call | None" = None
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -103,7 +104,7 @@ def stages_of(calls: Iterable[Call]) -> list[list[Call]]:
     levels: dict[Buffer | Call | None, int] = {}
     stages: dict[tuple[int, Register | Counter], list[Call]] = defaultdict(list)
     for call in calls:
-        ready = max(levels.get(source, 0) for source in (call.after, *call.buffers))
+        ready = max(levels.get(source, 0) for source in (call.after, call.also, *call.buffers))
         level = ready + (call.spread is not None or call.gathers)
         level += (level + (call.spread is not None)) % 2
         levels[call] = level

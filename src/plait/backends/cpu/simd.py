@@ -214,6 +214,10 @@ class Pointer:
     def at(address: Value, type: Type) -> "Pointer":
         return Pointer(address.builder, address.builder.inttoptr(address.ir, ir.PointerType()), type)
 
+    @staticmethod
+    def either(condition: Value, yes: "Pointer", no: "Pointer") -> "Pointer":
+        return Pointer(yes.builder, yes.builder.select(condition.ir, yes.ir, no.ir), yes.type)
+
     def view(self, type: Type) -> "Pointer":
         return Pointer(self.builder, self.ir, type)
 

@@ -12,9 +12,17 @@ from plait.backends.cpu.kernels.rows import padded
 from plait.backends.cpu.kernels.segments import NOTHING, SEGMENT, Heads, Segment, value_columns
 from plait.backends.cpu.simd import Pointer, Value, f32, i64, u16
 from plait.graph.state import PAGE
+from plait.quant.layouts import Layout
 
 # The most rows of a run that one item takes.
 TILE = 24
+
+
+def rounded(k: Kernel, source: Pointer, width: int, target: Pointer, kind: Layout) -> None:
+    for column, lanes in k.chunks(width, 32):
+        # An infinity would turn the zero weight of a masked row into a NaN.
+        finite = source.load(column, lanes).max(-numerics.LARGEST_HALF).min(numerics.LARGEST_HALF)
+        store(k, finite, target + column // kind.block * kind.block_bytes, kind)
 
 
 def remember(
@@ -33,20 +41,13 @@ def remember(
     """Round one row into its page. `runs` is [rows, 3]: each row's run, as in `Step.runs`."""
     kind, index = heads.kv_type, indices[k.item].to(i64)
     page, slot = pages[runs[k.item * 3 + 2].to(i64) + index // PAGE].to(i64), index % PAGE
-
-    def rounded(source: Pointer, width: int, target: Pointer) -> None:
-        for column, lanes in k.chunks(width, 32):
-            # An infinity would turn the zero weight of a masked row into a NaN.
-            finite = source.load(column, lanes).max(-numerics.LARGEST_HALF).min(numerics.LARGEST_HALF)
-            store(k, finite, target + column // kind.block * kind.block_bytes, kind)
-
     for head in k.range(heads.count):
         keys = memory + page * stride + head * heads.page
         if not heads.latent:
             row = keys + heads.key_page + slot * (heads.value_page // PAGE)
-            rounded(new_values + head * heads.value_width, heads.value_width, row)
+            rounded(k, new_values + head * heads.value_width, heads.value_width, row, kind)
         row = scratch.view(memory.type)
-        rounded(new_keys + head * heads.key_width, heads.key_width, row)
+        rounded(k, new_keys + head * heads.key_width, heads.key_width, row, kind)
         for offset in k.range(0, heads.key_page // PAGE, kind.block_bytes):
             target = keys + offset * PAGE
             target.view(u16)[slot] = (row + offset).view(u16)[0]
@@ -89,6 +90,7 @@ def attend(
     *,
     heads: Heads,
     soft_cap: float,
+    chunked: bool,
 ) -> None:
     """The item is (key head, split, row), and the first row of each tile does the tile's work.
 
@@ -101,7 +103,8 @@ def attend(
 
     def visible(row: Value) -> tuple[Value, Value]:
         index = indices[row].to(i64)
-        return (index - window + 1).max(index.min(skipped)), ends[row].to(i64).min(index + reach)
+        back = index % window if chunked else window - 1
+        return (index - back).max(index.min(skipped)), ends[row].to(i64).min(index + reach)
 
     def result(query: Value) -> Pointer:
         slot = (row + query // group) * splits + split

@@ -4,6 +4,7 @@ import numpy as np
 
 from plait.backends.cpu.kernels import attention
 from plait.backends.cpu.kernels.segments import Heads
+from plait.backends.cpu.lower import sparse
 from plait.backends.cpu.lower.calls import Calls, Rules
 from plait.backends.cpu.program import Argument, Buffer, Call, Register
 from plait.graph import ops
@@ -20,7 +21,7 @@ def _memory(calls: Calls, state: Paged, group: int) -> tuple[Heads, tuple[Argume
     parts = next((parts for parts in choices if state.heads * parts >= calls.weights.threads), choices[-1])
     widths = (state.key_width, state.value_width)
     heads = Heads(state.heads * parts, group // parts, *widths, pages.kv_type, state.latent, parts)
-    return heads, (pages.keys, pages.stride, Register.INDICES)
+    return heads, (pages.data, pages.stride, Register.INDICES)
 
 
 def _table(state: Paged) -> Register:
@@ -28,6 +29,9 @@ def _table(state: Paged) -> Register:
 
 
 def _remember(calls: Calls, node: ops.Remember) -> None:
+    if node.state.sparse:
+        sparse.remember(calls, node)
+        return
     heads, memory = _memory(calls, node.state, 1)
     new = (calls.buffers[node.keys], calls.buffers[node.values or node.keys])
     arguments = (*new, *memory, Register.RUNS, _table(node.state), Buffer(None, heads.scratch_bytes(1)))
@@ -50,7 +54,7 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     reach = 1 if node.causal else _NO_WINDOW if node.one_sided else window
     sight = (window, reach, node.skipped)
     arguments = (calls.buffers[node.queries], *memory, *step, *sight, float(node.scale), partials, scratch)
-    kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap)
+    kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap, chunked=node.chunked)
     calls.add(Call(kernel, arguments, partials, Register.PARTIALS, heads.count, after=calls.shared[node.memory]))
     sinks = calls.weights.vector(node.sinks) if node.sinks else np.full(node.heads, -np.inf, np.float32)
     calls.row(node, attention.conclude, partials, Register.SPLITS, sinks, scratch, heads=heads)
