@@ -1,6 +1,7 @@
 """A traced model: its nodes in an order that can run, and the results that it hands back."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 
 from plait.graph.experts import ExpertLinear
@@ -14,6 +15,15 @@ def with_inputs(node: Node, copies: Mapping[Node, Node]) -> Node:
     inputs = {field.name: getattr(node, field.name) for field in fields(node)}
     changes = {name: copies[x] for name, x in inputs.items() if isinstance(x, Node) and x in copies}
     return replace(node, **changes) if changes else node
+
+
+def upstream(x: Node) -> Iterator[Node]:
+    """A node and all that it depends on, the nearest first."""
+    waiting, seen = deque([x]), {x}
+    while waiting:
+        yield (node := waiting.popleft())
+        waiting.extend(earlier for earlier in node.inputs if earlier not in seen)
+        seen.update(node.inputs)
 
 
 class Graph:

@@ -12,6 +12,7 @@ from plait.graph.columns import Join
 from plait.graph.graph import Graph
 from plait.graph.ops import Attend, Crop, Node, Recall, Remember
 from plait.graph.shelf import Shelved, shelf, shelve
+from plait.graph.sparse import AttendChosen, Choose
 from plait.graph.state import Paged
 from plait.models.blocks.linear import projection
 from plait.models.blocks.norm import rms_norm
@@ -96,7 +97,8 @@ def _head(target: Description, file: Checkpoint, tensors: Mapping[str, Tensor], 
     mtp, trunk = FAMILIES[target.architecture].mtp, target.trunk
     if mtp is None or not target.generates:
         raise UnsupportedError(f"MTP heads are not supported for this {target.architecture} model")
-    weights = Weights(tensors, recode)
+    outside = {name: tensor for name, tensor in file.tensors.items() if name.startswith(mtp.outside)}
+    weights = Weights({**tensors, **outside}, recode)
     parts = Parts(own_settings(file.metadata, target.overrides), weights, causal=True, further=True)
     layer, state_width = mtp.layers(parts), target.graph("outputs").outputs["hidden"].width
     blocks = [_block(parts, mtp, layer(i), i, trunk, state_width) for i in range(target.layers, parts.blocks)]
@@ -106,9 +108,10 @@ def _head(target: Description, file: Checkpoint, tensors: Mapping[str, Tensor], 
 
     def hiding(node: Node) -> Node:
         # Rows that have no state before them were not there in training. Each block has one more.
-        if isinstance(node, Attend) and node.memory.state.layer >= target.layers:
-            return replace(node, skipped=node.memory.state.layer - target.layers + 1)
-        return node
+        if not isinstance(node, Attend | AttendChosen | Choose):
+            return node
+        number = (node.memories[0] if isinstance(node, AttendChosen) else node.memory).state.layer - target.layers
+        return replace(node, skipped=number + 1) if number >= 0 else node
 
     def finished(graph: Graph) -> Graph:
         return scaling.apply(graph).rewritten(hiding)
@@ -119,7 +122,7 @@ def _head(target: Description, file: Checkpoint, tensors: Mapping[str, Tensor], 
 
     drafts = [finished(_draft(blocks[first:], trunk.rows()[0])) for first in range(len(blocks))]
     types = {name: tensor.layout.name for name, tensor in weights.taken.items()}
-    return Head(follow, drafts, cache(lambda: fingerprint(replace(file, tensors=tensors), {}, types)))
+    return Head(follow, drafts, cache(lambda: fingerprint(replace(file, tensors=weights.stored), {}, types)))
 
 
 def own_mtp(target: Description, recode: Recode | None = None) -> Head | None:

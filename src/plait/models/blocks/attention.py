@@ -1,11 +1,11 @@
 """Attention with grouped heads, and all the variations on it that families choose from."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from plait.graph.columns import Columns, Gate
+from plait.graph.graph import upstream
 from plait.graph.ops import Activate, Attend, Node, Recall, Remember, require
 from plait.graph.state import Paged
 from plait.models.blocks.linear import Projection, projection, unfused
@@ -78,12 +78,10 @@ def qkv_projections(parts: Parts, name: str, inputs: int, widths: tuple[int, int
 
 def _remembered(x: Node, memory: Paged) -> Remember:
     """The nearest node before `x` that wrote to `memory`."""
-    waiting, seen = deque([x]), {x}
-    while not (isinstance(node := waiting.popleft(), Remember) and node.state == memory):
-        waiting.extend(earlier for earlier in node.inputs if earlier not in seen)
-        seen.update(node.inputs)
-        require(bool(waiting), f"layer {memory.layer} has no keys and values of the shape that a later layer shares")
-    return node
+    found = next((node for node in upstream(x) if isinstance(node, Remember) and node.state == memory), None)
+    require(bool(found), f"layer {memory.layer} has no keys and values of the shape that a later layer shares")
+    assert found
+    return found
 
 
 def attention(

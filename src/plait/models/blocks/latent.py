@@ -11,7 +11,9 @@ from plait.adapter import Floats, LowRank
 from plait.graph.columns import Columns, Join
 from plait.graph.experts import ExpertLinear
 from plait.graph.ops import Attend, Node, Remember, require
+from plait.graph.sparse import AttendChosen
 from plait.graph.state import Paged
+from plait.models.blocks.indexer import Chooser
 from plait.models.blocks.linear import projection
 from plait.models.blocks.norm import rms_norm
 from plait.models.blocks.rope import Rope
@@ -81,33 +83,47 @@ def _latent_norm(parts: Parts, name: str, width: int) -> Block:
     return rms_norm(parts, name, width, key=LATENT_EPS)
 
 
-def _queries(parts: Parts, name: str, width: int) -> Block:
-    """Queries pass through a latent of their own, except in the smaller models."""
+def _queries(parts: Parts, name: str, width: int) -> tuple[Block, Block]:
+    """To the queries' own latent, which the smaller models lack, and on from there."""
     weights, rank = parts.weights, parts.settings.integer("attention.q_lora_rank", 0, low=0)
     if not rank:
-        return projection(weights, f"{name}_q", parts.width, width)
+        return lambda x: x, projection(weights, f"{name}_q", parts.width, width)
     down, up = projection(weights, f"{name}_q_a", parts.width, rank), projection(weights, f"{name}_q_b", rank, width)
     norm = _latent_norm(parts, f"{name}_q_a_norm", rank)
-    return lambda x: up(norm(down(x)))
+    return lambda x: norm(down(x)), up
 
 
-def latent_attention(parts: Parts, layer: int, rope: Rope, gain: float = 1.0) -> Block:
-    """Scores are multiplied by `gain`, over the root of a head's key width."""
-    name, heads, widths = f"blk.{layer}.attn", parts.heads, _widths(parts, rope.angles.width)
+def latent_attention(
+    parts: Parts, layer: int, rope: Rope | None, gain: float = 1.0, *, choose: Chooser | None = None
+) -> Block:
+    """Scores are multiplied by `gain`, over the root of a head's key width. With `choose`, attention is sparse."""
+    name, heads, widths = f"blk.{layer}.attn", parts.heads, _widths(parts, rope.angles.width if rope else 0)
     latent, plain, rotated, value = widths
-    query = _queries(parts, name, heads * (plain + rotated))
+    shorten, query = _queries(parts, name, heads * (plain + rotated))
     compress = projection(parts.weights, f"{name}_kv_a_mqa", parts.width, latent + rotated)
     norm = _latent_norm(parts, f"{name}_kv_a_norm", latent)
     key_matrices, value_matrices = _head_matrices(parts, name, widths)
     output = projection(parts.weights, f"{name}_output", heads * value, parts.width)
-    rotate, memory = replace(rope, head_width=rotated), Paged(layer, 1, latent + rotated, latent, latent=True)
+    memory = Paged(layer, 1, latent + rotated, latent, latent=True, sparse=choose is not None)
+    scale = gain * (plain + rotated) ** -0.5
 
-    def attend(x: Node) -> Node:
-        queries, compressed = query(x), compress(x)
+    def queries_and_keys(queries: Node, compressed: Node) -> tuple[Node, Node]:
+        if not rope:
+            return ExpertLinear(queries, key_matrices, None), norm(compressed)
+        rotate = replace(rope, head_width=rotated)
         keys = Join(norm(Columns(compressed, 0, latent)), rotate(Columns(compressed, latent, rotated)))
         absorbed = ExpertLinear(Columns(queries, 0, plain, heads), key_matrices, None)
-        queries = Join(absorbed, rotate(Columns(queries, plain, rotated, heads)), heads)
-        mixed = Attend(queries, Remember(keys, None, memory), gain * (plain + rotated) ** -0.5)
+        return Join(absorbed, rotate(Columns(queries, plain, rotated, heads)), heads), keys
+
+    def attend(x: Node) -> Node:
+        short = shorten(x)
+        queries, keys = queries_and_keys(query(short), compress(x))
+        remembered = Remember(keys, None, memory)
+        if choose:
+            chosen, span, tail = choose(x, short)
+            mixed: Node = AttendChosen(queries, remembered, chosen, scale, span, tail)
+        else:
+            mixed = Attend(queries, remembered, scale)
         return output(ExpertLinear(mixed, value_matrices, None))
 
     return attend
