@@ -28,13 +28,19 @@ _FURTHER = MappingProxyType(
 )
 
 
-def _layers(parts: Parts, *, qwen35: bool = True, recurrent: bool = True) -> Callable[[int], Layer]:
+def recurrent_layers(parts: Parts) -> list[int]:
+    """Not 0 for each layer that has DeltaNet."""
     interval = parts.settings.integer(_INTERVAL, 4)
-    listed = parts.per_layer(_RECURRENT) if _RECURRENT in parts.settings else None
-    positions = rope(parts, axes="interleaved" if qwen35 else None)
+    if _RECURRENT in parts.settings:
+        return parts.per_layer(_RECURRENT)
+    return [(i + 1) % interval for i in range(parts.layers)]
+
+
+def _layers(parts: Parts, *, qwen35: bool = True, recurrent: bool = True) -> Callable[[int], Layer]:
+    linear, positions = recurrent_layers(parts), rope(parts, axes="interleaved" if qwen35 else None)
 
     def layer(i: int) -> Layer:
-        if recurrent and (listed[i] if listed else (i + 1) % interval):
+        if recurrent and linear[i]:
             mix = delta_net(parts, i, tiled=qwen35)
         else:
             mix = attention(parts, i, rope=positions, qk_norm=True, gated=True)
@@ -48,18 +54,18 @@ def build(parts: Parts, *, qwen35: bool = True) -> Network:
     return stacked(parts, _layers(parts, qwen35=qwen35), multi_axis=qwen35)
 
 
-def _further(name: str, config: Settings) -> str | None:
+def further_name(name: str, config: Settings) -> str | None:
     if not (found := re.fullmatch(r"mtp\.(?:layers\.([0-9]{1,3})\.)?([^.]*)(.*)", name)):
         return None
     number, module, rest = found.groups("0")
     return f"layers.{config.integer('num_hidden_layers') + int(number)}.{_FURTHER.get(module, module)}{rest}"
 
 
-def _translate(draft: Draft) -> None:
+def translate_hybrid(draft: Draft, partial: float) -> None:
+    """`partial` is the share of a head that is rotated, unless the config says."""
     config, settings = draft.config, draft.settings
     config.expect("attn_output_gate", True)
-    config.expect("output_gate_type", "silu", "swish")
-    translate_decoder(draft, partial=0.25)
+    translate_decoder(draft, partial=partial)
     add_one(draft, r"(?!.*ssm_).*norm\.weight")
     translate_recurrent(
         draft,
@@ -72,9 +78,14 @@ def _translate(draft: Draft) -> None:
     settings[_INTERVAL] = config.integer(_INTERVAL, 4)
     if "layer_types" in config:
         kinds = config.items("layer_types", str, count=settings["block_count"])
-        if set(kinds) - {"full_attention", "linear_attention"}:
+        if set(kinds) - {"full_attention", "indexed_attention", "linear_attention"}:
             config.malformed("layer_types", "full_attention or linear_attention for each layer", sorted(set(kinds)))
         settings[_RECURRENT] = [kind == "linear_attention" for kind in kinds]
+
+
+def _translate(draft: Draft) -> None:
+    draft.config.expect("output_gate_type", "silu", "swish")
+    translate_hybrid(draft, 0.25)
 
 
 def translate_next(draft: Draft) -> None:
@@ -97,7 +108,7 @@ def _sources(translate: Callable[[Draft], None], *model_types: str, **defaults: 
     names["layers.{}.post_attention_layernorm"] = "blk.{}.post_attention_norm"
     defaults |= {"rope_theta": 10_000, "head_dim": 256}
     prefix, ignored = r"(model\.)?(language_model\.)?", r"visual\..*"
-    return tuple(Source(name, names, translate, defaults, prefix, ignored, further=_further) for name in model_types)
+    return tuple(Source(name, names, translate, defaults, prefix, ignored, further=further_name) for name in model_types)
 
 
 _MTP = Mtp(partial(_layers, recurrent=False))
