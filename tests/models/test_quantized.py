@@ -173,7 +173,7 @@ def test_compressed_tensors_mxfp4_stays_packed_and_exact(tiny, tmp_path):
         ({"quantization_config": compressed(symmetric=False)}, "symmetric"),
         ({"quantization_config": compressed() | {"transform_config": {"config_groups": {}}}}, "transforms"),
         ({"quantization_config": compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}}, "sparse-24"),
-        ({"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}, "expert_dtype"),
+        ({"quantization_config": {"quant_method": "fp8", "expert_dtype": "int4"}}, "expert_dtype"),
         ({"quantization_config": blocks(0, 128)}, "weight_block_size"),
     ],
 )

@@ -10,13 +10,14 @@ SCALARS = MappingProxyType(
     {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?", 10: "<Q", 11: "<q", 12: "<d"}
 )
 
+I32 = Layout("I32", 26, 1, 4)
 # Enough to list a file's tensors, and to refuse them by name.
 _NAMED_ONLY = (
     Layout("Q8_1", 9, 32, 40),
     Layout("Q8_K", 15, 256, 292),
     Layout("I8", 24, 1, 1),
     Layout("I16", 25, 1, 2),
-    Layout("I32", 26, 1, 4),
+    I32,
     Layout("I64", 27, 1, 8),
     Layout("F64", 28, 1, 8),
     Layout("Q1_0", 41, 128, 18),

@@ -7,21 +7,27 @@ from typing import Literal
 from plait.graph.ops import Node, require, require_shape
 from plait.quant.tensor import Tensor
 
+Score = Literal["softmax", "sigmoid", "root_softplus"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Route(Node):
     """Choose `slots` experts for each row. The result is their weights, best first, then their numbers.
 
-    1. Scores are the softmax or the sigmoid of `logits`. Experts are ranked by score plus `bias`; ties go to the first.
+    1. Scores are the softmax, the sigmoid or the root of the softplus of `logits`. Experts are ranked by score plus
+       `bias`; ties go to the first.
     2. With `groups`, only the experts in the `groups_kept` best groups may be chosen. A group is worth the sum of its
        `group_best` highest ranks.
     3. A chosen expert's weight is its score, divided by the chosen scores' sum if `normalize`, times `scale`, times
        its entry in `scales`.
+
+    `listed` gives a row's experts, in place of the ranking. One that it names twice weighs double, and leaves a slot to
+    another with no weight. A row whose `media` is not 0 is ranked all the same, with `media_bias` if there is one.
     """
 
     logits: Node
     slots: int
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Score = "softmax"
     normalize: bool = True
     scale: float = 1.0
     bias: Tensor | None = None
@@ -29,6 +35,9 @@ class Route(Node):
     groups: int = 1
     groups_kept: int = 1
     group_best: int = 2
+    listed: Node | None = None
+    media: Node | None = None
+    media_bias: Tensor | None = None
 
     def check(self) -> None:
         experts = self.experts
@@ -40,6 +49,9 @@ class Route(Node):
         require(self.groups == 1 or 1 <= self.group_best <= size, f"expert groups of {size} are too small")
         require_shape(self.bias, experts)
         require_shape(self.scales, experts)
+        require_shape(self.media_bias, experts)
+        require(not self.listed or (self.listed.width, self.groups) == (self.slots, 1), "listed experts do not fit")
+        require(self.media.width == 1 if self.media else not self.media_bias, "a row's kind must be one column")
 
     @property
     def experts(self) -> int:

@@ -166,12 +166,13 @@ class Combine(Node):
 class Angles(Node):
     """`magnitude` times the cosines, then the sines, of position[axes[i]] * frequencies[i], a float32 product.
 
-    Layers that rotate alike share one of these.
+    `shift` is added to positions first. Layers that rotate alike share one of these.
     """
 
     frequencies: tuple[float, ...]
     axes: tuple[int, ...]
     magnitude: float = 1.0
+    shift: int = 0
 
     def check(self) -> None:
         valid = len(self.axes) == len(self.frequencies) and all(0 <= axis < 4 for axis in self.axes)

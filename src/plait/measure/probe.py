@@ -28,6 +28,8 @@ class _Input(NamedTuple):
         x = found[self.x]
         x = x.reshape(len(x), x.shape[1] // self.width, self.width)
         if self.route is None:
+            # One matrix may serve several slots.
+            x = x.reshape(-1, 1, self.width) if self.matrices == 1 else x
             squares = np.broadcast_to(np.einsum("rsw,rsw->sw", x, x), (self.matrices, self.width))
             return Sums(squares.astype(np.float64), np.full((self.matrices, 1), float(len(x))))
         chosen = found[self.route][:, self.route.slots :]
@@ -44,6 +46,8 @@ def _input_of(node: Linear | ExpertLinear, stored: Tensor) -> _Input | None:
         return _Input(node.x, None, 1, stored.width)
     if len(stored.shape) == 3:
         return _Input(node.x, node.route, stored.shape[0], stored.width)
+    if node.weight.rows == stored.rows:
+        return _Input(node.x, None, 1, stored.width)
     # One stored matrix that expands a latent runs as two stacks, but as it is stored, its input is the latent.
     if isinstance(node.x, Attend):
         return _Input(Columns(node.x.memory.keys, 0, stored.width), None, 1, stored.width)

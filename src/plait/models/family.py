@@ -105,6 +105,9 @@ class Mtp(NamedTuple):
     hnorm: Callable[[Parts, str], Block] | None = None  # given its tensor's name
     fuse: Callable[[Parts, int], Callable[[Node, Node], Node]] | None = None  # the normed row and state, to an input
     conclude: Callable[[Parts, int], Block] | None = None  # in place of the last norm
+    outside: tuple[
+        str, ...
+    ] = ()  # how the names start of tensors, in a head's file but not its blocks, that it may use
 
 
 @dataclass(frozen=True)

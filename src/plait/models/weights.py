@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from plait.errors import FileError, UnsupportedError
+from plait.formats.gguf_types import I32
 from plait.quant.layouts import FLOATS, LAYOUTS, Layout
 from plait.quant.tensor import Tensor
 
@@ -42,6 +43,11 @@ class Weights:
         self._check(tensor, *shape)
         return self.taken.setdefault(name, tensor)
 
+    def integers(self, name: str, *shape: int) -> Tensor:
+        tensor = self._find(name, (I32,))
+        self._check(tensor, *shape)
+        return self.taken.setdefault(name, tensor)
+
     def vector(self, name: str, width: int) -> Tensor:
         return self.array(name, width)
 
@@ -55,6 +61,10 @@ class Weights:
     def stack(self, name: str, count: int, rows: int, width: int, *, exact: bool = False) -> Tensor:
         """`count` matrices, such as one for each expert."""
         return self._take(name, (count, rows, width), exact)
+
+    def kernel(self, name: str, *shape: int) -> Tensor:
+        """A convolution's weights, which may be recoded."""
+        return self._take(name, shape, exact=False)
 
     def _take(self, name: str, shape: tuple[int, ...], exact: bool) -> Tensor:
         if name not in self.taken:

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
-from typing import Literal
 
 from plait.graph.columns import Gate
-from plait.graph.experts import Blend, ExpertLinear, Route
+from plait.graph.experts import Blend, ExpertLinear, Route, Score
 from plait.graph.ops import Activate, Node
 from plait.models.blocks.ffn import Glu, activator, feed_forward
 from plait.models.blocks.linear import projection
@@ -17,9 +16,8 @@ from plait.quant.tensor import Tensor
 
 MAX_EXPERTS = 4096
 
-Score = Literal["softmax", "sigmoid"]
 # By their numbers in `expert_gating_func`, where 0 leaves the choice to the family.
-SCORES: MappingProxyType[int, Score] = MappingProxyType({1: "softmax", 2: "sigmoid"})
+SCORES: MappingProxyType[int, Score] = MappingProxyType({1: "softmax", 2: "sigmoid", 4: "root_softplus"})
 
 
 def _count(parts: Parts) -> int:
@@ -41,13 +39,14 @@ def router(
     logits = projection(parts.weights, f"blk.{layer}.ffn_gate_inp", parts.width, count, exact=True)
     groups = settings.integer("expert_group_count", 1, low=0, high=count) or 1
     kept = settings.integer("expert_group_used_count", groups, low=0, high=groups) or groups
+    bias = f"blk.{layer}.exp_probs_b"  # hy_v3's has no suffix
     route = partial(
         Route,
         slots=settings.integer("expert_used_count", high=count),
         score=settings.choice("expert_gating_func", {0: score, **SCORES}, 0),
         normalize=settings.flag("expert_weights_norm", normalize),
         scale=settings.number("expert_weights_scale", 1) or 1,
-        bias=parts.weights.optional_vector(f"blk.{layer}.exp_probs_b.bias", count),
+        bias=parts.weights.optional_vector(bias if bias in parts.weights else f"{bias}.bias", count),
         scales=scales,
         groups=groups if kept < groups else 1,
         groups_kept=kept if kept < groups else 1,
@@ -129,17 +128,22 @@ def mixture(
     score: Score = "softmax",
     normalize: bool = True,
     group_best: int = 2,
+    unrouted: str | Glu | None = None,
 ) -> Block:
-    """A layer's routed and shared experts, or a plain FFN in a leading dense layer or a model with no experts."""
-    settings = parts.settings
-    sparse = settings.integer("expert_count", 0, low=0) > 0
-    if not sparse or layer < settings.integer("leading_dense_block_count", 0, low=0):
-        return feed_forward(parts, layer, activation, "own" if gated else None)
+    """A layer's routed and shared experts, or a plain FFN in a dense layer or a model with no experts.
+
+    `unrouted` is the activation of shared experts and plain FFNs, if that differs.
+    """
+    settings, unrouted = parts.settings, unrouted or activation
+    leading = layer < settings.integer("leading_dense_block_count", 0, low=0)
+    # Some files tell their dense layers only by their tensors.
+    if leading or not settings.integer("expert_count", 0, low=0) or f"blk.{layer}.ffn_up.weight" in parts.weights:
+        return feed_forward(parts, layer, unrouted, "own" if gated else None)
     route = router(parts, layer, score=score, normalize=normalize, group_best=group_best)
     latent = settings.integer("moe_latent_size", 0, low=0)
     routed = experts(parts, layer, activation, gated=gated, width=latent)
     if latent:
         routed = _narrowed(parts, layer, latent, routed)
-    if shared := shared_experts(parts, layer, activation, gated=gated):
+    if shared := shared_experts(parts, layer, unrouted, gated=gated):
         return lambda x: routed(x, route(x)) + shared(x)
     return lambda x: routed(x, route(x))

@@ -68,7 +68,7 @@ def _blocks(method: str, scheme: Settings) -> list[fp8.Block]:
     """The sizes of the blocks that share a scale, after checking the rest of the scheme."""
     if method == _COMPRESSED:
         return _compressed_blocks(scheme)
-    scheme.expect("expert_dtype", "fp8")
+    scheme.expect("expert_dtype", "fp8", "fp4")
     return [_block(scheme, "weight_block_size")] if "weight_block_size" in scheme else []
 
 
@@ -102,6 +102,16 @@ def _mxfp4(name: str, codes: Tensor, scales: Tensor) -> Tensor:
     return mxfp4.packed(name, split, scales)
 
 
+def _fp4_experts(config: Settings, scheme: Settings) -> bool:
+    return scheme.text("expert_dtype", config.text("expert_dtype", "fp8")) == "fp4"
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """DeepSeek labels MXFP4's codes as I8, and its scales as F8_E8M0."""
+    labelled = tensor.layout.name in ("I8", "F8_E8M0")
+    return replace(tensor, layout=replace(tensor.layout, name="U8")) if labelled else tensor
+
+
 def plain_tensors(config: Settings, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """The tensors as an unquantized checkpoint names them, each joined with its scales. Nothing large is read."""
     if not (found := _scheme(config)) or found[0] not in _METHODS:
@@ -122,6 +132,9 @@ def plain_tensors(config: Settings, stored: Mapping[str, Tensor]) -> Mapping[str
         elif name.endswith(".weight_packed"):
             weight = name.removesuffix("_packed")
             tensors[weight] = _mxfp4(weight, tensors.pop(name), _take_scales(tensors, weight))
+        elif tensor.layout.name in ("I8", "U8") and name.endswith(".weight") and _fp4_experts(config, found[1]):
+            pair = (tensor, _take_scales(tensors, name))
+            tensors[name] = _mxfp4(name, *map(_as_bytes, pair))
         elif tensor.layout.name in fp8.TYPES:
             tensors[name] = fp8.scaled(tensor, _take_scales(tensors, name), blocks, layout)
     return tensors

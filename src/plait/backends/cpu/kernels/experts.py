@@ -24,11 +24,13 @@ class Routing:
 
     experts: int
     slots: int
-    sigmoid: bool
+    score: str
     normalize: bool
     groups: int
     groups_kept: int
     group_best: int
+    listed: bool
+    media: bool
 
 
 def _take_best(k: Kernel, ranks: Pointer, count: int) -> tuple[Value, Value]:
@@ -44,9 +46,12 @@ def _take_best(k: Kernel, ranks: Pointer, count: int) -> tuple[Value, Value]:
 
 
 def _score(k: Kernel, logits: Pointer, scores: Pointer, routing: Routing) -> None:
-    if routing.sigmoid:
+    if routing.score != "softmax":
         for start, lanes in k.chunks(routing.experts):
-            scores[start] = numerics.sigmoid(k, logits.load(start, lanes))
+            x = logits.load(start, lanes)
+            scores[start] = (
+                numerics.sigmoid(k, x) if routing.score == "sigmoid" else numerics.softplus(k, x).math("sqrt")
+            )
         return
     copy(k, logits, scores, routing.experts)
     top, total = _take_best(k, scores, routing.experts)[1], k.zeros(1)
@@ -73,14 +78,29 @@ def _drop_groups(k: Kernel, ranks: Pointer, spare: Pointer, routing: Routing) ->
                 ranks[group * size + start] = k.constant(-math.inf, f32, lanes)
 
 
+def _follow_list(k: Kernel, listed: Pointer, scores: Pointer, ranks: Pointer, routing: Routing) -> None:
+    """Rank each expert by the times that it is listed, and multiply its score by that."""
+    for start, lanes in k.chunks(routing.experts):
+        numbers, times = (k.lane_numbers(lanes) + (k.constant(0) + start).to(i32)).to(f32), k.zeros(lanes)
+        for slot in k.range(routing.slots):
+            times += numbers.equals(listed[slot]).to(f32)
+        ranks[start], scores[start] = times, scores.load(start, lanes) * times
+
+
 def route(
-    k: Kernel, logits: Row, bias: Floats, scales: Floats, scale: Float, scratch: Row, out: Row, *, routing: Routing
-) -> None:
-    """`scratch` holds four floats for each expert."""
+    k: Kernel, logits: Row, listed: Row, media: Row, biases: Floats, scales: Floats, scale: Float, scratch: Row,
+    out: Row, *, routing: Routing,
+) -> None:  # fmt: skip
+    """`biases` are the usual one, then that for media. `scratch` holds four floats for each expert."""
+    kind = media[0].differs(0).to(i64) if routing.media else k.constant(0)
+    bias = biases + kind * routing.experts
     scores, ranks = scratch, scratch + routing.experts
     _score(k, logits, scores, routing)
     for start, lanes in k.chunks(routing.experts):
         ranks[start] = scores.load(start, lanes) + bias.load(start, lanes)
+    if routing.listed:
+        with k.when(kind.equals(0)):
+            _follow_list(k, listed, scores, ranks, routing)
     if routing.groups_kept < routing.groups:
         _drop_groups(k, ranks, ranks + routing.experts, routing)
     total = k.variable(k.constant(1e-20 if routing.normalize else 1, f32))

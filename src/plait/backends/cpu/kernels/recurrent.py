@@ -3,15 +3,20 @@
 Each row reads its state from one slot and writes it to the same or another, so a snapshot costs no copy.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from plait.backends.cpu.kernel import Floats, Int, Ints, Kernel
+from plait.backends.cpu.kernels import numerics
 from plait.backends.cpu.kernels.rows import padded
 from plait.backends.cpu.simd import Index, Pointer, Value, f32, i64
 
 # The columns in an item of a convolution.
 SPAN = 256
+# The most in an item of a pooling.
+POOLED = 64
 # Rows lie too far apart for the processor to see the next ones coming, so they are asked for this far ahead.
 _AHEAD = 3
 _LINE = 16
@@ -136,3 +141,32 @@ def scan(
                     trial.add(start, offset, values)
         out[row * stride] = result.total
         recalled.set(trial.total)
+
+
+def compress(
+    k: Kernel, x: Floats, gates: Floats, offsets: Floats, ratio: Int, states: Floats, size: Int, runs: Ints,
+    slots: Ints, out: Floats, *, width: int, halves: int,
+) -> None:  # fmt: skip
+    """A softmax that takes its rows one at a time. A sum of weights of zero marks a group with no rows yet."""
+    span, zero = math.gcd(width, POOLED), k.constant(0, f32)
+    part, first, end = _rows(k, runs, width // span)
+    for row in k.range(first, end):
+        source, target = _slots(states, size, slots, row)
+        place = source[part * span].to(i64)
+        whole = (place + 1).equals(ratio)
+        for offset, lanes in k.chunks(span, k.isa.lanes):
+            column, groups = part * span + offset, []
+            for group in range(halves):
+                within = (halves - 1 - group) * width + column
+                at = row * padded(halves * width) + within
+                gate = gates.load(at, lanes) + offsets.load(place * (halves * width) + within, lanes)
+                top, mass, total = (source.load((1 + 3 * group + i) * width + column, lanes) for i in range(3))
+                top = (mass > 0).select(top, gate)
+                higher = top.max(gate)
+                fade, weight = numerics.exp(k, top - higher), numerics.exp(k, gate - higher)
+                groups.append((higher, k.fma(mass, fade, weight), k.fma(total, fade, weight * x.load(at, lanes))))
+            out[row * padded(width) + column] = groups[0][2] / groups[0][1]
+            target[column] = whole.select(zero, (place + 1).to(f32)).broadcast(lanes)
+            for group, (own, following) in enumerate(pairwise([*groups, (zero.broadcast(lanes),) * 3])):
+                for i in range(3):
+                    target[(1 + 3 * group + i) * width + column] = whole.select(following[i], own[i])

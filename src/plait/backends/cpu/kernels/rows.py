@@ -152,13 +152,13 @@ def depthwise(
 
 
 def angles(
-    k: Kernel, positions: Ints, frequencies: Floats, axes: Ints, magnitude: Float, out: Row, *, pairs: int
+    k: Kernel, positions: Ints, frequencies: Floats, axes: Ints, magnitude: Float, shift: Int, out: Row, *, pairs: int
 ) -> None:
     for pair, lanes in k.chunks(pairs, k.isa.lanes):
         position = k.constant(0, i32)
         for axis in range(4):
             position = axes.load(pair, lanes).equals(axis).select(positions[k.item * 4 + axis], position)
-        cos, sin = numerics.cos_sin(k, position.to(f32) * frequencies.load(pair, lanes))
+        cos, sin = numerics.cos_sin(k, (position + shift.to(i32)).to(f32) * frequencies.load(pair, lanes))
         out[pair], out[pairs + pair] = cos * magnitude, sin * magnitude
 
 

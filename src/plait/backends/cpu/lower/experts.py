@@ -13,10 +13,13 @@ from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 def _route(calls: Calls, node: Route) -> None:
     bias = calls.weights.vector(node.bias) if node.bias else np.zeros(node.experts, np.float32)
     scales = calls.weights.vector(node.scales) if node.scales else np.ones(node.experts, np.float32)
+    biases = np.stack([bias, calls.weights.vector(node.media_bias) if node.media_bias else bias])
+    by_row = (bool(node.listed), bool(node.media))
     grouping = (node.groups, node.groups_kept, node.group_best)
-    routing = experts.Routing(node.experts, node.slots, node.score == "sigmoid", node.normalize, *grouping)
+    routing = experts.Routing(node.experts, node.slots, node.score, node.normalize, *grouping, *by_row)
     scratch = Buffer(None, 16 * node.experts)
-    calls.row(node, experts.route, node.logits, bias, scales, float(node.scale), scratch, routing=routing)
+    inputs = (node.logits, node.listed or node.logits, node.media or node.logits)
+    calls.row(node, experts.route, *inputs, biases, scales, float(node.scale), scratch, routing=routing)
 
 
 def _roster(calls: Calls, node: ExpertLinear) -> tuple[Buffer, Counter]:

@@ -1,5 +1,7 @@
 """Ops that read and write slots."""
 
+import math
+
 import numpy as np
 
 from plait.backends.cpu.jit import Native
@@ -7,6 +9,7 @@ from plait.backends.cpu.kernels import recurrent as kernels
 from plait.backends.cpu.kernels import rows
 from plait.backends.cpu.lower.calls import Calls, Rules
 from plait.backends.cpu.program import Argument, Call, Register
+from plait.graph.compress import Compress
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2, Recurrence, Scan
 
 
@@ -32,4 +35,10 @@ def _scan(calls: Calls, node: Scan) -> None:
     _each_run(calls, node, kernel, heads.strips, *inputs)
 
 
-RULES: Rules = ((Convolve, _convolve), (DeltaRule, _scan), (Mamba2, _scan))
+def _compress(calls: Calls, node: Compress) -> None:
+    kernel = calls.jit.kernel(kernels.compress, width=node.width, halves=node.halves)
+    inputs = (calls.buffers[node.x], calls.buffers[node.gates], calls.weights.vector(node.offsets), node.offsets.rows)
+    _each_run(calls, node, kernel, node.width // math.gcd(node.width, kernels.POOLED), *inputs)
+
+
+RULES: Rules = ((Compress, _compress), (Convolve, _convolve), (DeltaRule, _scan), (Mamba2, _scan))

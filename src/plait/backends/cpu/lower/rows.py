@@ -6,6 +6,7 @@ from plait.backends.cpu.kernels import rows
 from plait.backends.cpu.lower.calls import Calls, Rules
 from plait.backends.cpu.program import Register
 from plait.graph import columns, ops
+from plait.graph.spatial import Depthwise
 from plait.quant.tensor import Tensor
 
 
@@ -61,9 +62,27 @@ def _crop(calls: Calls, node: ops.Crop) -> None:
     calls.row(node, rows.crop, node.x, Register.KEPT, gathers=True, width=node.width)
 
 
+def _uncrop(calls: Calls, node: ops.Uncrop) -> None:
+    calls.row(node, rows.uncrop, node.x, Register.KEPT, Register.OUTPUTS, gathers=True, width=node.width)
+
+
+def _magnitude(calls: Calls, node: ops.Magnitude) -> None:
+    arguments = (node.x, float(node.floor))
+    calls.row(node, rows.magnitude, *arguments, width=node.x.width, center=node.center, reciprocal=node.reciprocal)
+
+
+def _depthwise(calls: Calls, node: Depthwise) -> None:
+    arguments = (node.x, calls.weights.vector(node.weight), node.side, node.margin)
+    calls.row(node, rows.depthwise, *arguments, gathers=True, width=node.width, size=node.size, stride=node.stride)
+
+
 def _angles(calls: Calls, node: ops.Angles) -> None:
     tables = (np.array(node.frequencies, np.float32), np.array(node.axes, np.int32))
-    calls.row(node, rows.angles, Register.POSITIONS, *tables, float(node.magnitude), pairs=node.width // 2)
+    calls.row(node, rows.angles, Register.POSITIONS, *tables, float(node.magnitude), node.shift, pairs=node.width // 2)
+
+
+def _temperature(calls: Calls, node: ops.Temperature) -> None:
+    calls.row(node, rows.temperature, Register.POSITIONS, float(node.scale), node.length, node.offset)
 
 
 def _rotate(calls: Calls, node: ops.Rotate) -> None:
@@ -77,7 +96,11 @@ RULES: Rules = (
     (ops.Scale, _scale),
     (ops.Combine, _combine),
     (ops.Crop, _crop),
+    (ops.Uncrop, _uncrop),
+    (ops.Magnitude, _magnitude),
+    (Depthwise, _depthwise),
     (ops.Angles, _angles),
+    (ops.Temperature, _temperature),
     (ops.Rotate, _rotate),
     (columns.Affine, _affine),
     (columns.Clamp, _clamp),

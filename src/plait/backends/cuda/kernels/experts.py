@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from plait.backends.cuda.kernels.common import covering, read, start_of, take_turn, write
+from plait.backends.cuda.kernels.common import activated, covering, read, start_of, take_turn, write
 from plait.backends.cuda.kernels.matmul import product
 from plait.backends.cuda.kernels.unpack import PANEL
 
@@ -35,7 +35,12 @@ def _in_best_groups(ranks: tl.tensor, experts: tl.tensor, KEPT: tl.constexpr, BE
 def route(
     logits: tl.tensor,
     LOGITS: tl.constexpr,
+    listed: tl.tensor,
+    LISTED: tl.constexpr,
+    media: tl.tensor,
+    MEDIA: tl.constexpr,
     bias: tl.tensor,
+    media_bias: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
     OUT: tl.constexpr,
@@ -57,10 +62,20 @@ def route(
     if SCORE == "softmax":
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
+    elif SCORE == "root_softplus":
+        scores = tl.sqrt(activated(scores, "softplus"))
     else:
         tl.static_assert(SCORE == "sigmoid")
         scores = 1 / (1 + tl.exp(-scores))
     ranks = scores if bias is None else scores + tl.load(bias + experts, real, 0.0)
+    is_token = True if media is None else read(media, MEDIA, row, 0, True) == 0
+    if media_bias is not None:
+        ranks = tl.where(is_token, ranks, scores + tl.load(media_bias + experts, real, 0.0))
+    if listed is not None:
+        times = tl.zeros(ranks.shape, tl.float32)
+        for entry in tl.static_range(SLOTS):
+            times += (experts == read(listed, LISTED, row, entry, True)).to(tl.float32)
+        ranks, scores = tl.where(is_token, times, ranks), tl.where(is_token, scores * times, scores)
     ranks = tl.where(real, tl.where(ranks > LOWEST, ranks, LOWEST), float("-inf"))
     if KEPT < GROUPS:
         ranks = tl.where(_in_best_groups(ranks, experts, KEPT, BEST), ranks, float("-inf"))

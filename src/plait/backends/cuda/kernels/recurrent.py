@@ -106,3 +106,56 @@ def scan(
         write(out, OUT, row, columns, True, tl.sum(query * state, 0, keep_dims=True))
         slot, last = _target(carries, row, stop)
         tl.store(share + slot * (DEPTH * X.width), state, mask & last)
+
+
+@triton.jit
+def compress(
+    x: tl.tensor,
+    X: tl.constexpr,
+    gates: tl.tensor,
+    GATES: tl.constexpr,
+    offsets: tl.tensor,
+    runs: tl.tensor,
+    RUNS: tl.constexpr,
+    carries: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    RATIO: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Tiles are [this group and any next one, columns]. A sum of weights of zero marks a group with no rows yet."""
+    first, stop, source = _run(runs, RUNS, carries)
+    take_turn()
+    HALVES: tl.constexpr = X.width // OUT.width
+    SIZE: tl.constexpr = (1 + 3 * HALVES) * OUT.width
+    group, columns = tl.arange(0, HALVES)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = columns < OUT.width
+    mask, own = inside & (group < HALVES), inside & (group == 0)
+    within, sums = (HALVES - 1 - group) * OUT.width + columns, (1 + 3 * group) * OUT.width + columns
+    place = tl.load(states + source * SIZE + columns, inside & (first < stop), 0.0).to(tl.int32)
+    top = tl.load(states + source * SIZE + sums, mask & (first < stop), 0.0)
+    mass = tl.load(states + source * SIZE + sums + OUT.width, mask & (first < stop), 0.0)
+    total = tl.load(states + source * SIZE + sums + 2 * OUT.width, mask & (first < stop), 0.0)
+    for row in tl.range(first, stop):
+        gate = read(gates, GATES, row, within, mask) + tl.load(offsets + place * X.width + within, mask, 0.0)
+        top = tl.where(mass > 0, top, gate)
+        higher = tl.maximum(top, gate)
+        fade, weight = tl.exp(top - higher), tl.exp(gate - higher)
+        mass, total = mass * fade + weight, total * fade + weight * read(x, X, row, within, mask)
+        write(out, OUT, row, columns + 0 * group, own, total / mass)
+        place = (place + 1) % RATIO
+        top, mass, total = _moved_up(higher, place), _moved_up(mass, place), _moved_up(total, place)
+        slot, last = _target(carries, row, stop)
+        tl.store(states + slot * SIZE + columns, place.to(tl.float32), inside & last)
+        tl.store(states + slot * SIZE + sums, top, mask & last)
+        tl.store(states + slot * SIZE + sums + OUT.width, mass, mask & last)
+        tl.store(states + slot * SIZE + sums + 2 * OUT.width, total, mask & last)
+
+
+@triton.jit
+def _moved_up(sums: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """At a group's start, the next group's sums become this one's, and zeros follow them."""
+    group = tl.arange(0, sums.shape[0])[:, None]
+    following = tl.sum(tl.where(group == 1, sums, 0.0), 0, keep_dims=True)
+    return tl.where(place == 0, tl.where(group == 0, following, 0.0), sums)

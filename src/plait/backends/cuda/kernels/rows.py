@@ -47,8 +47,8 @@ def affine(
     out: tl.tensor,
     OUT: tl.constexpr,
     BLOCK: tl.constexpr,
-    LOW: tl.constexpr = None,
-    HIGH: tl.constexpr = None,
+    low: tl.tensor = None,
+    high: tl.tensor = None,
 ) -> None:
     """x * weight + bias, kept within bounds. The vectors repeat along the row."""
     take_turn()
@@ -58,8 +58,8 @@ def affine(
         values *= tl.load(weight + columns % WEIGHTS)
     if bias is not None:
         values += tl.load(bias + columns % BIASES)
-    if LOW is not None:
-        values = tl.where(values < LOW, LOW, tl.where(values > HIGH, HIGH, values))
+    if low is not None:
+        values = tl.where(values < low, low, tl.where(values > high, high, values))
     write(out, OUT, row, columns, columns < OUT.width, values)
 
 
@@ -120,6 +120,70 @@ def norm(
 
 
 @triton.jit
+def magnitude(
+    x: tl.tensor,
+    X: tl.constexpr,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    CENTER: tl.constexpr,
+    FLOOR: tl.constexpr,
+    RECIPROCAL: tl.constexpr,
+) -> None:
+    take_turn()
+    row, columns = tl.program_id(0), tl.arange(0, covering(X.width))
+    values = read(x, X, row, columns, columns < X.width)
+    if CENTER:
+        values = tl.where(columns < X.width, values - tl.sum(values) / X.width, 0.0)
+    root = tl.sqrt(tl.maximum(tl.sum(values * values) / X.width, FLOOR))
+    tl.store(start_of(out, OUT, row), 1 / root if RECIPROCAL else root)
+
+
+@triton.jit
+def uncrop(
+    x: tl.tensor,
+    X: tl.constexpr,
+    kept: tl.tensor,
+    KEPT: tl.constexpr,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    """`kept` is padded with zeros, so the first match counts. Row 0 may get a padding row's values."""
+    take_turn()
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = tl.arange(0, covering(COUNT))
+    source = tl.min(tl.where(tl.load(start_of(kept, KEPT, places), places < COUNT, -1) == row, places, COUNT))
+    values = read(x, X, source, columns, (columns < X.width) & (source < COUNT))
+    write(out, OUT, row, columns, columns < OUT.width, values)
+
+
+@triton.jit
+def depthwise(
+    x: tl.tensor,
+    X: tl.constexpr,
+    weight: tl.tensor,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MARGIN: tl.constexpr,
+) -> None:
+    take_turn()
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total, mask = tl.zeros((BLOCK,), tl.float32), columns < OUT.width
+    for tap in tl.static_range(SIZE * SIZE):
+        down, across = row // SIDE * STRIDE - MARGIN + tap // SIZE, row % SIDE * STRIDE - MARGIN + tap % SIZE
+        inside = (tl.minimum(down, across) >= 0) & (tl.maximum(down, across) < SIDE * STRIDE)
+        source, first = down // STRIDE * SIDE + across // STRIDE, (down % STRIDE * STRIDE + across % STRIDE) * OUT.width
+        taps = tl.load(weight + tap * OUT.width + columns, mask)
+        total += read(x, X, source, first + columns, mask & inside) * taps
+    write(out, OUT, row, columns, mask, total)
+
+
+@triton.jit
 def angles(
     positions: tl.tensor,
     POSITIONS: tl.constexpr,
@@ -128,14 +192,32 @@ def angles(
     out: tl.tensor,
     OUT: tl.constexpr,
     MAGNITUDE: tl.constexpr,
+    SHIFT: tl.constexpr,
 ) -> None:
     take_turn()
     PAIRS: tl.constexpr = OUT.width // 2
     row, pair = tl.program_id(0), tl.arange(0, covering(PAIRS))
     mask = pair < PAIRS
-    angle = read(positions, POSITIONS, row, tl.load(axes + pair, mask, 0), mask) * tl.load(frequencies + pair, mask)
+    position = read(positions, POSITIONS, row, tl.load(axes + pair, mask, 0), mask) + SHIFT
+    angle = position * tl.load(frequencies + pair, mask)
     write(out, OUT, row, pair, mask, MAGNITUDE * tl.cos(angle))
     write(out, OUT, row, PAIRS + pair, mask, MAGNITUDE * tl.sin(angle))
+
+
+@triton.jit
+def temperature(
+    positions: tl.tensor,
+    POSITIONS: tl.constexpr,
+    out: tl.tensor,
+    OUT: tl.constexpr,
+    SCALE: tl.constexpr,
+    LENGTH: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    take_turn()
+    row, column = tl.program_id(0), tl.arange(0, 1)
+    steps = (tl.load(start_of(positions, POSITIONS, row) + column).to(tl.int64) + OFFSET) // LENGTH
+    write(out, OUT, row, column, column < 1, 1 + SCALE * tl.log((steps + 1).to(tl.float32)))
 
 
 @triton.jit

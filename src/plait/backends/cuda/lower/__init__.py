@@ -14,6 +14,7 @@ from plait.errors import UnsupportedError
 from plait.graph import ops
 from plait.graph.adapters import Expand, Pick, Scales, Shrink
 from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
+from plait.graph.compress import Compress
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.ngrams import Ngrams, Tokens
@@ -29,6 +30,7 @@ class Rule(NamedTuple):
     honours: str  # the op's fields. Any other is refused unless it has its default.
 
 
+_ROUTE_FIELDS = "logits slots score normalize scale bias scales groups groups_kept group_best listed media media_bias"
 _SCAN = Rule(recurrent.scan, "layer x queries keys decays strengths key_width tiled")
 RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
     {
@@ -42,7 +44,7 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         ops.Uncrop: Rule(rows.uncrop, "x"),
         ops.Magnitude: Rule(rows.magnitude, "x center floor reciprocal"),
         Depthwise: Rule(rows.depthwise, "x weight size side stride"),
-        ops.Angles: Rule(rows.angles, "frequencies axes magnitude"),
+        ops.Angles: Rule(rows.angles, "frequencies axes magnitude shift"),
         ops.Temperature: Rule(rows.temperature, "scale length offset"),
         ops.Rotate: Rule(rows.rotate, "x angles head_width adjacent"),
         ops.Largest: Rule(rows.largest, "x count"),
@@ -53,11 +55,12 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Clamp: Rule(rows.clamp, "x low high"),
         Mix: Rule(streams.mix, "x shares runs"),
         Shares: Rule(streams.shares, "logits streams rounds eps"),
-        Route: Rule(experts.route, "logits slots score normalize scale bias scales groups groups_kept group_best"),
+        Route: Rule(experts.route, _ROUTE_FIELDS),
         ExpertLinear: Rule(experts.linear, "x weight route bias"),
         Chosen: Rule(experts.chosen, "route values"),
         Blend: Rule(experts.blend, "x route"),
         Convolve: Rule(recurrent.convolve, "layer x weight name"),
+        Compress: Rule(recurrent.compress, "layer x gates offsets overlap name"),
         DeltaRule: _SCAN,
         Mamba2: _SCAN,
         Pooled: Rule(groups.pooled, "memory count kind offsets"),

@@ -14,7 +14,9 @@ _MOST_SEARCHED = 512
 
 def route(to: Launches, node: Route) -> View:
     out = to.fresh(to.rows(node), node.width)
-    arguments = (*to.view(node.logits), to.vector(node.bias), to.vector(node.scales), *out)
+    listed, media = (to.view(given) if given else ABSENT for given in (node.listed, node.media))
+    vectors = map(to.vector, (node.bias, node.media_bias, node.scales))
+    arguments = (*to.view(node.logits), *listed, *media, *vectors, *out)
     weighing = {"SCORE": node.score, "NORMALIZE": node.normalize, "SCALE": float(node.scale)}
     grouping = {"GROUPS": node.groups, "KEPT": node.groups_kept, "BEST": node.group_best}
     to.launch(experts.route, (to.rows(node),), *arguments, **weighing, **grouping, num_warps=1)

@@ -5,9 +5,11 @@ from typing import Any
 from plait.backends.cuda.kernels import recurrent
 from plait.backends.cuda.launches import Launches
 from plait.backends.cuda.program import View
+from plait.graph.compress import Compress
 from plait.graph.recurrent import Convolve, DeltaRule, Recurrence, Scan
 
 _CONVOLVED_COLUMNS = 128
+_POOLED_COLUMNS = 32
 
 
 def _memory(to: Launches, node: Recurrence) -> tuple[Any, ...]:
@@ -18,6 +20,13 @@ def convolve(to: Launches, node: Convolve) -> View:
     out, grid = to.result(node), (to.inputs.shape.runs, -(-node.width // _CONVOLVED_COLUMNS))
     arguments = (*to.view(node.x), to.vector(node.weight), *_memory(to, node), *out)
     to.launch(recurrent.convolve, grid, *arguments, TAPS=node.taps, BLOCK=_CONVOLVED_COLUMNS)
+    return out
+
+
+def compress(to: Launches, node: Compress) -> View:
+    out, grid = to.result(node), (to.inputs.shape.runs, -(-node.width // _POOLED_COLUMNS))
+    arguments = (*to.view(node.x), *to.view(node.gates), to.vector(node.offsets), *_memory(to, node), *out)
+    to.launch(recurrent.compress, grid, *arguments, RATIO=node.offsets.rows, BLOCK=_POOLED_COLUMNS, num_warps=1)
     return out
 
 

@@ -11,6 +11,7 @@ from plait.backends.cuda.launches import ABSENT, Launches
 from plait.backends.cuda.program import View
 from plait.graph import ops
 from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
+from plait.graph.spatial import Depthwise
 
 
 def norm(to: Launches, node: ops.Norm) -> View:
@@ -56,7 +57,7 @@ def affine(to: Launches, node: Affine) -> View:
 
 def clamp(to: Launches, node: Clamp) -> View:
     arguments = (*to.view(node.x), *ABSENT, *ABSENT)
-    return to.across(rows.affine, to.result(node), *arguments, LOW=float(node.low), HIGH=float(node.high))
+    return to.across(rows.affine, to.result(node), *arguments, low=float(node.low), high=float(node.high))
 
 
 def columns(to: Launches, node: Columns) -> View:
@@ -75,13 +76,36 @@ def crop(to: Launches, node: ops.Crop) -> View:
     return to.elementwise(to.view(node.x), to.result(node), kept=to.inputs.views["outputs"])
 
 
+def uncrop(to: Launches, node: ops.Uncrop) -> View:
+    kept, count = to.inputs.views["outputs"], to.rows(node.x)
+    return to.across(rows.uncrop, to.result(node), *to.view(node.x), *kept, COUNT=count)
+
+
+def magnitude(to: Launches, node: ops.Magnitude) -> View:
+    out, settings = to.result(node), {"CENTER": node.center, "FLOOR": float(node.floor), "RECIPROCAL": node.reciprocal}
+    to.launch(rows.magnitude, (to.rows(node),), *to.view(node.x), *out, **settings, num_warps=8)
+    return out
+
+
+def depthwise(to: Launches, node: Depthwise) -> View:
+    shape = {"SIZE": node.size, "SIDE": node.side, "STRIDE": node.stride, "MARGIN": node.margin}
+    return to.across(rows.depthwise, to.result(node), *to.view(node.x), to.vector(node.weight), most=512, **shape)
+
+
 def angles(to: Launches, node: ops.Angles) -> View:
     tables, out = (
         (to.weights.table(node.frequencies, torch.float32), to.weights.table(node.axes, torch.int32)),
         to.result(node),
     )
     positions = to.inputs.views["positions"]
-    to.launch(rows.angles, (to.rows(node),), *positions, *tables, *out, MAGNITUDE=float(node.magnitude), num_warps=2)
+    settings = {"MAGNITUDE": float(node.magnitude), "SHIFT": node.shift}
+    to.launch(rows.angles, (to.rows(node),), *positions, *tables, *out, **settings, num_warps=2)
+    return out
+
+
+def temperature(to: Launches, node: ops.Temperature) -> View:
+    out, settings = to.result(node), {"SCALE": float(node.scale), "LENGTH": node.length, "OFFSET": node.offset}
+    to.launch(rows.temperature, (to.rows(node),), *to.inputs.views["positions"], *out, **settings, num_warps=1)
     return out
 
 
