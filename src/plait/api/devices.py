@@ -7,7 +7,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from plait.api.model import CACHED_SEQUENCES, Setup, notice
+from plait.api.loaded import CACHED_SEQUENCES, Setup, notice
 from plait.backends.base import Backend
 from plait.errors import InputError, UnsupportedError
 from plait.graph.graph import Graph

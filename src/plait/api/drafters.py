@@ -4,7 +4,7 @@ import os
 from typing import Literal
 
 from plait.api.devices import Devices
-from plait.api.model import notice, read_tokenizer
+from plait.api.loaded import notice, read_tokenizer
 from plait.backends.base import Backend
 from plait.engine.speculation.drafter import Drafter
 from plait.engine.speculation.lookup import Lookup

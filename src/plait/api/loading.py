@@ -74,7 +74,8 @@ def load(
         # These come late so that they run while the weights' pages are cleared.
         from plait.api.devices import Devices
         from plait.api.drafters import Drafters
-        from plait.api.model import Model, Setup
+        from plait.api.loaded import Setup
+        from plait.api.model import Model
         from plait.formats import open_checkpoint
         from plait.models import describe, recognise
         from plait.runtime.capacity import kv_layout
