@@ -28,6 +28,15 @@ def exp(k: Kernel, x: Value) -> Value:
     return (x < -80).select(k.constant(0, f32), power)
 
 
+def log(k: Kernel, x: Value) -> Value:
+    """For normal positive x, and exactly 0 at 1. Its fraction f takes the series of 2 atanh((f - 1) / (f + 1))."""
+    bits = x.view(i32)
+    fraction = ((bits & 0x7FFFFF) | (127 << 23)).view(f32)
+    z = (fraction - 1) / (fraction + 1)
+    series = z * polynomial(k, z * z, [2 / (2 * n + 1) for n in range(7)])
+    return k.fma(((bits >> 23) - 127).to(f32), math.log(2), series)
+
+
 def sigmoid(k: Kernel, x: Value) -> Value:
     return 1 / (1 + exp(k, (-x).min(80)))
 
