@@ -1,9 +1,12 @@
 """The feed-forward network."""
 
 from collections.abc import Callable
+from math import inf
 from types import MappingProxyType
 from typing import Literal
 
+from plait.formats.settings import Settings
+from plait.graph.columns import Clamp
 from plait.graph.ops import Activate, Activation, Node
 from plait.models.blocks.linear import projection, unfused
 from plait.models.family import Block, Parts
@@ -33,6 +36,25 @@ def activator(parts: Parts, activation: str | Glu) -> Callable[[Node | None, Nod
         return lambda gate, up: activation(gate or up, up)
     kind = parts.settings.choice("hidden_activation", ACTIVATIONS, activation)
     return lambda gate, up: Activate(kind, gate) * up if gate else Activate(kind, up)
+
+
+def clamped_swiglu(parts: Parts, layer: int, *, routed: bool, early: bool = False) -> str | Glu:
+    """SwiGLU within the layer's limit, if it has one. The gate is capped after its SiLU, or before it if `early`.
+
+    Routed experts have one limit, and shared experts and dense FFNs another.
+    """
+    settings, key = parts.settings, "swiglu_clamp_exp" if routed else "swiglu_clamp_shexp"
+    limits = settings.get(key, 0)
+    if isinstance(limits, list):
+        limits = limits[layer] if layer < len(limits) else 0
+    if not (limit := Settings({key: limits}, settings.label).number(key, 0)):
+        return "silu"
+
+    def glu(gate: Node, up: Node) -> Node:
+        opening = Activate("silu", Clamp(gate, -inf, limit)) if early else Clamp(Activate("silu", gate), -inf, limit)
+        return opening * Clamp(up, -limit, limit)
+
+    return glu
 
 
 def feed_forward(

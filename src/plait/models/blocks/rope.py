@@ -54,11 +54,13 @@ def slowed(frequencies: Floats, stored: Tensor) -> Floats:
     divisors = stored.floats()
     if not np.all(divisors > 1e-6):
         raise FileError(f"tensor {stored.name} must hold positive numbers")
-    return frequencies / divisors
+    return frequencies / divisors[: len(frequencies)]
 
 
-def _scaled(parts: Parts, base: float, width: int, truncate: bool, yarn_slope: float) -> tuple[Floats, float]:
-    """The frequencies, and the magnitude of their sines and cosines."""
+def _scaled(
+    parts: Parts, base: float, width: int, truncate: bool, yarn_slope: float, padded: bool = False
+) -> tuple[Floats, float]:
+    """The frequencies, and the magnitude of their sines and cosines. If `padded`, a file may have spare divisors."""
     settings, frequencies = parts.settings, base_frequencies(base, width)
     # A factor with no type is linear, and a factor of 0 is unset. Old files have the second key.
     kind = settings.choice("rope.scaling.type", {name: name for name in ("none", "linear", "yarn")}, "linear")
@@ -75,8 +77,9 @@ def _scaled(parts: Parts, base: float, width: int, truncate: bool, yarn_slope: f
         frequencies *= 1 - share + share / factor
         magnitude *= settings.positive("rope.scaling.yarn_attn_factor", yarn_magnitude(factor, yarn_slope))
     # Llama 3's scaling is stored as a divisor for each frequency.
-    if stored := parts.weights.optional_vector("rope_freqs.weight", width // 2):
-        frequencies = slowed(frequencies, stored)
+    if stored := parts.weights.stored.get("rope_freqs.weight"):
+        count = max(width // 2, stored.width if padded else 0)
+        frequencies = slowed(frequencies, parts.weights.vector("rope_freqs.weight", count))
     if frequencies.max() > 1e6:
         raise FileError("the RoPE scaling settings give absurd frequencies")
     return frequencies, magnitude
@@ -93,16 +96,21 @@ def _axes(settings: Settings, count: int, layout: AxisLayout) -> tuple[int, ...]
     return tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in range(count))
 
 
-def _rotated_width(settings: Settings, key: str, head_width: int) -> int:
-    if (width := settings.integer(key, head_width, high=head_width)) % 2:
-        settings.malformed(key, "even", width)
-    return width
+def _rotated_width(settings: Settings, key: str, usual: int, head_width: int, times: int = 1) -> int:
+    """The file's number is `times` the columns that are rotated."""
+    if (width := settings.integer(key, usual, high=times * head_width)) % (2 * times):
+        settings.malformed(key, "even" if times == 1 else f"a multiple of {2 * times}", width)
+    return width // times
 
 
-def local_rope(parts: Parts, head_width: int) -> Rope:
-    """For layers with a window that have a base of their own, and that no scaling applies to."""
+def local_rope(parts: Parts, head_width: int, rotated: int | None = None) -> Rope:
+    """For layers with a window that have a base of their own, and that no scaling applies to.
+
+    Unless the file says otherwise, it turns `rotated` columns, or all.
+    """
     base = parts.settings.number("rope.freq_base_swa", 10_000, low=1.001)
-    frequencies = base_frequencies(base, _rotated_width(parts.settings, "rope.dimension_count_swa", head_width))
+    width = _rotated_width(parts.settings, "rope.dimension_count_swa", rotated or head_width, head_width)
+    frequencies = base_frequencies(base, width)
     return Rope(Angles(tuple(frequencies.tolist()), (0,) * len(frequencies)), head_width, adjacent=False)
 
 
@@ -115,13 +123,16 @@ def rope(
     base: float = 10_000,
     truncate: bool = True,
     yarn_slope: float = 1.0,
+    halved: bool = False,
 ) -> Rope:
     """`base` is for files that lack `base_key`, and `truncate` for those that do not say it of YaRN's ramp.
 
     `yarn_slope` gives YaRN's magnitude, for files that have none.
+    With `halved`, half as many columns turn as the file says, and its divisors may be padded.
     """
     settings = parts.settings
-    width = _rotated_width(settings, "rope.dimension_count", parts.key_width)
-    frequencies, magnitude = _scaled(parts, settings.number(base_key, base, low=1.001), width, truncate, yarn_slope)
+    width = _rotated_width(settings, "rope.dimension_count", parts.key_width, parts.key_width, 2 if halved else 1)
+    base = settings.number(base_key, base, low=1.001)
+    frequencies, magnitude = _scaled(parts, base, width, truncate, yarn_slope, padded=halved)
     turning = _axes(settings, width // 2, axes) if axes else (0,) * (width // 2)
     return Rope(Angles(tuple(frequencies.tolist()), turning, magnitude), parts.key_width, adjacent)
