@@ -164,14 +164,6 @@ def identical(one: Tensor, other: Tensor) -> bool:
     return alike and all(map(np.array_equal, one.pieces(), other.pieces()))
 
 
-def abreast(left: Tensor, right: Tensor) -> Tensor:
-    """One matrix's columns, and then another's."""
-    if (left.layout, left.shape[:-1]) != (right.layout, right.shape[:-1]):
-        raise FileError(f"tensors {left.name} and {right.name} differ in type or shape")
-    shape = (*left.shape[:-1], left.width + right.width)
-    return Tensor(left.name, left.layout, shape, lambda lo, hi: np.hstack([left.read(lo, hi), right.read(lo, hi)]))
-
-
 def whole_numbers(tensor: Tensor) -> NDArray[np.int64]:
     if tensor.layout.name not in ("I32", "I64"):
         raise UnsupportedError(f"tensor {tensor.name} is stored as {tensor.layout}; it must be I32 or I64")

@@ -21,6 +21,8 @@ SHORT, LONG = 4, 128
 
 def _ropes(parts: Parts) -> Callable[..., Rope]:
     """RoPE on a head's last columns. Layers that compress have a base of their own, and only they are scaled."""
+    for key in ("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"):
+        parts.settings.expect(key, 1)
     scaled = rope(parts, base_key="attention.compress_rope_freq_base").angles.frequencies
     plain = base_frequencies(parts.settings.number("rope.freq_base", 10_000, low=1.001), 2 * len(scaled)).tolist()
 

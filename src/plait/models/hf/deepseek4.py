@@ -13,7 +13,7 @@ from plait.models.hf.experts import expert_names, translate_experts
 from plait.models.hf.rope import rope_parameters, translate_rope
 from plait.models.hf.shared import translate_head, translate_sizes
 from plait.models.hf.source import Draft, Source
-from plait.models.rows import abreast, whole_numbers
+from plait.models.rows import beside, whole_numbers
 from plait.quant.tensor import Tensor
 
 SHARES = ("fn", "base", "scale")
@@ -144,8 +144,8 @@ def _translate_head(draft: Draft, name: str) -> None:
     tensors = draft.tensors
     halves = [tensors.pop(f"{name}.{part}.weight", None) for part in ("e_proj", "h_proj")]
     if all(halves):
-        draft.add(f"{name}.eh_proj.weight", abreast(*filter(None, halves)))
-    # GGUF has no names for these few numbers, and llama.cpp refuses a tensor that it does not know. So they are settings.
+        draft.add(f"{name}.eh_proj.weight", beside(*filter(None, halves)))
+    # GGUF has no names for these small tensors, and llama.cpp refuses unknown ones, so they are kept as settings.
     for key in (f"{name}.output_hc_{part}" for part in SHARES):
         if key in tensors:
             draft.settings[key] = tensors.pop(key).floats().ravel()

@@ -6,8 +6,8 @@ from plait.graph.streams import Mix, Shares
 
 
 def _mix(calls: Calls, node: Mix) -> None:
-    shape = {"width": node.x.width // node.runs, "runs": node.runs, "outputs": node.outputs, "plain": not node.shares}
-    calls.row(node, streams.mix, node.x, node.shares or node.x, **shape)
+    inputs, width = (node.x, node.shares or node.x), node.x.width // node.runs
+    calls.row(node, streams.mix, *inputs, width=width, runs=node.runs, outputs=node.outputs, plain=not node.shares)
 
 
 def _shares(calls: Calls, node: Shares) -> None:
