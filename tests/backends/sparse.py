@@ -56,7 +56,7 @@ class Case(NamedTuple):
         if self.count:
             keys = Remember(given["index_keys"], None, index_keys(0, INDEX_WIDTH, self.every * self.span))
             weights = given["weights"] if self.weighted else None
-            chosen = Choose(given["index_queries"], weights, keys, self.count, self.skipped)
+            chosen = Choose(given["index_queries"], weights, keys, self.count, self.skipped, self.span > 1)
         if self.window:
             recent = Remember(given["recent"], values, Paged(*shape, self.window, self.latent, True))
             sinks = Tensor.of("sinks", self.sinks)
@@ -85,7 +85,7 @@ class Case(NamedTuple):
         )
         group, results = self.every * self.span, {"out": [], "chosen": []}
         for i, end in enumerate(ends):
-            numbers, hidden = np.arange(end if group == 1 else (i + 1) // group), min(i, self.skipped)
+            numbers, hidden = np.arange((end if self.every == 1 else i + 1) // group), min(i, self.skipped)
             if self.count is not None:
                 last = (numbers + 1) * group - 1
                 products = given["index_queries"][i].reshape(-1, INDEX_WIDTH) @ given["index_keys"][last].T
@@ -93,7 +93,7 @@ class Case(NamedTuple):
                 numbers = np.sort(np.argsort(-np.where(last < hidden, -np.inf, scores), kind="stable")[: self.count])
                 results["chosen"].append(np.pad(numbers, (0, self.count - len(numbers)), constant_values=-1))
             far = [(n * self.span + j + 1) * self.every - 1 for n in numbers for j in range(self.span)]
-            far += range((i + 1) // self.span * self.span, i + 1) if self.tail else ()
+            far += range(end // self.span * self.span, end) if self.tail else ()
             near = range(min(i - self.window + 1, ends.index(end)), end) if self.window else ()
             far, near = ([j for j in rows if j >= hidden] for rows in (far, near))
             seen = np.concatenate([keys[far], recent[near]]).repeat(self.heads // self.key_heads, axis=1)

@@ -2,6 +2,7 @@
 
 An entry is what a sparse state keeps for one row, or for each group of `Paged.every` rows. A row sees single rows as
 in `Attend`, up to `Step.ends`. It sees a group once the group is whole, with this row as its last at the latest.
+Groups that only stand for their rows are seen as those rows are.
 """
 
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ class Choose(Node):
 
     A score is the sum, over the heads of `queries`, of weight * relu(query @ key). With no `weights`, all are 1.
     Of equal scores the earlier entry wins. Groups that lie within the first `skipped` rows come last for later rows.
+    With `ahead`, groups are in sight up to `Step.ends`, as `AttendChosen` needs of those that stand for their rows.
     """
 
     queries: Node
@@ -30,6 +32,7 @@ class Choose(Node):
     memory: Remember | Recall
     count: int
     skipped: int = 0
+    ahead: bool = False
 
     def check(self) -> None:
         state = self.memory.state
@@ -52,7 +55,7 @@ class AttendChosen(Node):
     """`Attend` over the entries of `memory` that `chosen`, a `Choose`'s result, names; without it, over all in sight.
 
     Where the indexer scored groups of `span` rows and `memory` keeps single rows, each number stands for its group's
-    rows, and `tail` adds those of the group that is not yet whole, up to this row.
+    rows, and `tail` adds those of the group that is not yet whole, up to `Step.ends`.
     `recent` is a second sparse state, of the same heads and with a window, whose rows join the same softmax. Its
     window hides no row of this row's own bidirectional span. With no `memory`, only those rows are seen.
     A row that sees nothing gives zeros. `sinks` and `skipped` are as in `Attend`; a group is skipped if all of it is.
@@ -80,6 +83,7 @@ class AttendChosen(Node):
         require(self.span == 1 or (states[0].every == 1 and bool(self.chosen)), "only chosen rows come in spans")
         if isinstance(self.chosen, Choose):
             require(self.chosen.memory.state.every == self.span * states[0].every, "the indexer has other groups")
+            require(self.chosen.ahead == (self.span > 1), "the indexer has other rows in sight")
         require(not self.cropped, "cropped rows cannot attend")
 
     @property

@@ -103,7 +103,6 @@ class Mtp(NamedTuple):
 
     layers: Callable[[Parts], Callable[[int], Layer]]
     hnorm: Callable[[Parts, str], Block] | None = None  # given its tensor's name
-    fuse: Callable[[Parts, int], Callable[[Node, Node], Node]] | None = None  # the normed row and state, to an input
     conclude: Callable[[Parts, int], Block] | None = None  # in place of the last norm
     outside: tuple[
         str, ...

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 from plait.errors import FileError, UnsupportedError
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.settings import Settings
-from plait.graph.columns import Join
+from plait.graph.columns import Columns, Join
 from plait.graph.graph import Graph
 from plait.graph.ops import Attend, Crop, Node, Recall, Remember
 from plait.graph.shelf import Shelved, shelf, shelve
@@ -45,8 +45,16 @@ class _Block(NamedTuple):
 
 
 def _concatenation(parts: Parts, number: int) -> Callable[[Node, Node], Node]:
-    project = projection(parts.weights, f"blk.{number}.nextn.eh_proj", 2 * parts.width, parts.width)
-    return lambda rows, state: project(Join(rows, state))
+    """Where the state has several streams, the row meets each on its own."""
+    width = parts.width
+    project = projection(parts.weights, f"blk.{number}.nextn.eh_proj", 2 * width, width)
+
+    def fuse(rows: Node, state: Node) -> Node:
+        streams = [Columns(state, at, width) for at in range(0, state.width, width)] if state.width > width else [state]
+        joined: list[Node] = [project(Join(rows, stream)) for stream in streams]
+        return reduce(Join, joined)
+
+    return fuse
 
 
 def _block(parts: Parts, mtp: Mtp, layer: Layer, number: int, trunk: Trunk, state_width: int) -> _Block:
@@ -55,7 +63,7 @@ def _block(parts: Parts, mtp: Mtp, layer: Layer, number: int, trunk: Trunk, stat
     def has(part: str) -> bool:
         return f"{name}.{part}.weight" in weights
 
-    enorm, fuse = rms_norm(parts, f"{name}.enorm"), (mtp.fuse or _concatenation)(parts, number)
+    enorm, fuse = rms_norm(parts, f"{name}.enorm"), _concatenation(parts, number)
     norm = rms_norm(parts, f"{name}.shared_head_norm") if has("shared_head_norm") else trunk.network.output_norm
     conclude = mtp.conclude(parts, number) if mtp.conclude else norm or (lambda x: x)
     table = weights.matrix(f"{name}.embed_tokens.weight", vocabulary, parts.width) if has("embed_tokens") else None

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from plait.graph.columns import Columns, Gate
 from plait.graph.graph import upstream
 from plait.graph.ops import Activate, Attend, Node, Recall, Remember, require
+from plait.graph.sparse import AttendChosen
 from plait.graph.state import Paged
+from plait.models.blocks.indexer import Chooser
 from plait.models.blocks.linear import Projection, projection, unfused
 from plait.models.blocks.norm import plain_norm, rms_norm
 from plait.models.family import MAX_HEAD_WIDTH, MAX_LAYERS, Block, Parts
@@ -105,6 +107,7 @@ def attention(
     chunked: bool = False,
     temperature: Node | None = None,
     head_gates: bool = False,
+    choose: Chooser | None = None,
 ) -> Attention:
     """`scale` is for files that give none, and is 1 / sqrt(key width) unless given.
 
@@ -119,6 +122,7 @@ def attention(
     chunked: the window does not slide, but starts again at each multiple of its size.
     temperature: a column that multiplies each row's queries.
     head_gates: a projection of the row gives each head one gate, whose sigmoid multiplies its result.
+    choose: an indexer, whose choices stand in for every other rule about which rows are seen.
     """
     name, weights, heads = f"blk.{layer}.attn", parts.weights, layer_heads(parts, layer, window)
     own, size = shares is None, heads.key_width
@@ -132,6 +136,8 @@ def attention(
     sink_scores = weights.vector(f"{name}_sinks.weight", heads.queries) if sinks else None
     gates = projection(weights, f"{name}_gate", inputs or parts.width, heads.queries) if head_gates else None
     memory = shares if isinstance(shares, Paged) else state(parts, layer if shares is None else shares, window)
+    if choose:
+        memory = replace(memory, sparse=True)
     if guest:
         memory = replace(memory, layer=MAX_LAYERS + layer, window=None)
     factor = parts.settings.number("attention.scale", 0) or scale or size**-0.5
@@ -152,7 +158,11 @@ def attention(
         remembered = remember(x) if own else Recall(memory) if memory is shares else _remembered(x, memory)
         # A decoder's window looks back only, so a row of an image sees all the rest of it.
         sight = (causal, parts.causal, window, skipped, chunked)
-        result: Node = Attend(queries, remembered, factor, soft_cap, sink_scores, *sight)
+        if choose:
+            chosen, span, tail = choose(x, x)
+            result: Node = AttendChosen(queries, remembered, chosen, factor, span, tail)
+        else:
+            result = Attend(queries, remembered, factor, soft_cap, sink_scores, *sight)
         if gated:
             result *= Activate("sigmoid", Columns(projected, size, size, heads.queries))
         return output(Gate(result, Activate("sigmoid", gates(x))) if gates else result)

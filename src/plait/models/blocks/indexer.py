@@ -54,7 +54,7 @@ def indexer(
     def choose(x: Node, latent: Node) -> Selection:
         keys = rotate(Norm(key(x), gain, _EPS, bias, center=True))
         remembered = Remember(pool(x, keys) if pool else keys, None, memory)
-        return Selection(Choose(rotate(query(latent)), weigh(x), remembered, count), span, tail)
+        return Selection(Choose(rotate(query(latent)), weigh(x), remembered, count, ahead=span > 1), span, tail)
 
     return choose
 

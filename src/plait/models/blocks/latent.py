@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from plait.adapter import Floats, LowRank
-from plait.graph.columns import Columns, Join
+from plait.graph.columns import Columns, Gate, Join
 from plait.graph.experts import ExpertLinear
-from plait.graph.ops import Attend, Node, Remember, require
+from plait.graph.ops import Activate, Attend, Node, Remember, require
 from plait.graph.sparse import AttendChosen
 from plait.graph.state import Paged
 from plait.models.blocks.indexer import Chooser
@@ -63,7 +63,8 @@ def _widths(parts: Parts, rotated: int) -> Widths:
     value = settings.integer("attention.value_length_mla", parts.value_width, high=MAX_HEAD_WIDTH)
     settings.expect("attention.head_count_kv", 1, parts.heads)
     require(rotated < whole, f"all {whole} columns of a head are rotated")
-    fits = (parts.key_width, parts.value_width) == (latent + rotated, latent)
+    # Converters differ in what they give as the values' width.
+    fits = parts.key_width == latent + rotated
     require(fits or not newer, f"a latent of {latent} does not give keys of {parts.key_width}")
     return Widths(latent, whole - rotated, rotated, value)
 
@@ -94,9 +95,18 @@ def _queries(parts: Parts, name: str, width: int) -> tuple[Block, Block]:
 
 
 def latent_attention(
-    parts: Parts, layer: int, rope: Rope | None, gain: float = 1.0, *, choose: Chooser | None = None
+    parts: Parts,
+    layer: int,
+    rope: Rope | None,
+    gain: float = 1.0,
+    *,
+    choose: Chooser | None = None,
+    head_gates: bool = False,
 ) -> Block:
-    """Scores are multiplied by `gain`, over the root of a head's key width. With `choose`, attention is sparse."""
+    """Scores are multiplied by `gain`, over the root of a head's key width. With `choose`, attention is sparse.
+
+    `head_gates` is as for `attention`.
+    """
     name, heads, widths = f"blk.{layer}.attn", parts.heads, _widths(parts, rope.angles.width if rope else 0)
     latent, plain, rotated, value = widths
     shorten, query = _queries(parts, name, heads * (plain + rotated))
@@ -104,6 +114,7 @@ def latent_attention(
     norm = _latent_norm(parts, f"{name}_kv_a_norm", latent)
     key_matrices, value_matrices = _head_matrices(parts, name, widths)
     output = projection(parts.weights, f"{name}_output", heads * value, parts.width)
+    gates = projection(parts.weights, f"{name}_gate", parts.width, heads) if head_gates else None
     memory = Paged(layer, 1, latent + rotated, latent, latent=True, sparse=choose is not None)
     scale = gain * (plain + rotated) ** -0.5
 
@@ -124,6 +135,7 @@ def latent_attention(
             mixed: Node = AttendChosen(queries, remembered, chosen, scale, span, tail)
         else:
             mixed = Attend(queries, remembered, scale)
-        return output(ExpertLinear(mixed, value_matrices, None))
+        result = ExpertLinear(mixed, value_matrices, None)
+        return output(Gate(result, Activate("sigmoid", gates(x))) if gates else result)
 
     return attend

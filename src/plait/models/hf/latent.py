@@ -43,14 +43,15 @@ def interleave(draft: Draft) -> None:
             draft.tensors[name] = reorder(tensor, order.ravel())
 
 
-def translate_latent_decoder(draft: Draft) -> None:
+def translate_latent_decoder(draft: Draft, *, rotates: bool = True) -> None:
     config, settings = draft.config, draft.settings
     keys = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-    widths = Widths(*(config.integer(key, high=MAX_HEAD_WIDTH) for key in keys))
+    widths = Widths(*(config.integer(key, low=int(rotates or "_rope" not in key), high=MAX_HEAD_WIDTH) for key in keys))
     if widths.rotated % 2:
         config.malformed("qk_rope_head_dim", "even", widths.rotated)
     # To RoPE, a head is its rotated part.
-    translate_decoder(replace(draft, config=Settings({**config.values, "head_dim": widths.rotated}, config.label)))
+    translate_decoder(replace(draft, config=Settings({**config.values, "head_dim": widths.rotated or 1}, config.label)))
+    settings["rope.dimension_count"] = widths.rotated
     heads = settings["attention.head_count"]
     config.expect("num_key_value_heads", heads)
     settings.update(

@@ -18,9 +18,9 @@ def _table(memory: Pointer, stride: Value, runs: Pointer, pages: Pointer, row: V
     return Table(memory, stride, pages + runs[row * 3 + 2])
 
 
-def _in_sight(indices: Pointer, ends: Pointer, row: Value, every: int) -> Value:
+def _in_sight(indices: Pointer, ends: Pointer, row: Value, every: int, ahead: bool) -> Value:
     """How many single rows, or whole groups, a row sees."""
-    return ends[row].to(i64) if every == 1 else (indices[row].to(i64) + 1) // every
+    return (ends[row].to(i64) if every == 1 or ahead else indices[row].to(i64) + 1) // every
 
 
 def remember(
@@ -84,10 +84,11 @@ def rank(
     scratch: Row,
     *,
     form: Form,
+    ahead: bool,
 ) -> None:
     """In a step of few rows, each (split, row) ranks a segment's entries. `ranks` has room for each row's segments."""
     row, split, every = k.item % rows, k.item // rows, form.state.every
-    seen = _in_sight(indices, ends, row, every)
+    seen = _in_sight(indices, ends, row, every, ahead)
     with k.when((splits > 1) & (seen > count)):
         start, stop = split * SEGMENT // every, ((split + 1) * SEGMENT // every).min(seen)
         question, table = questions + row * question_floats(form), _table(memory, stride, runs, pages, row)
@@ -111,9 +112,10 @@ def choose(
     out: Row,
     *,
     form: Form,
+    ahead: bool,
 ) -> None:
     """With one split `rank` has done nothing, so a prompt's scores never exist together: each thread has one row's."""
-    seen = _in_sight(indices, ends, k.item, form.state.every)
+    seen = _in_sight(indices, ends, k.item, form.state.every, ahead)
     with k.when(seen <= count):
         for start in k.range(0, count, LANES):
             numbers = k.lane_numbers(LANES) + start.to(i32)
@@ -195,8 +197,8 @@ def attend(
     state, lanes = form.state, form.lanes
     row, before = k.item % rows, k.item // rows * panels
     head, index = before // form.panels, indices[row].to(i64)
-    picked = _in_sight(indices, ends, row, span * state.every).min(count) * span
-    unfinished = (index + 1) % span if tail else k.constant(0)
+    picked = _in_sight(indices, ends, row, span * state.every, span > 1).min(count) * span
+    unfinished = ends[row].to(i64) % span if tail else k.constant(0)
     hidden, far = index.min(skipped), picked + unfinished
     oldest = _oldest(k, indices, ends, runs, row, window).max(hidden) if windowed else ends[row].to(i64)
     stop, list_of_row = far + ends[row].to(i64) - oldest, chosen + row * ((count + LANES - 1) // LANES * LANES)
@@ -204,7 +206,7 @@ def attend(
     def last_row(place: Value) -> Value:
         group = place // span
         entry = list_of_row[group.min(count - 1)].to(i64) * span + place % span if listed else place
-        return (place < picked).select(entry * state.every + (state.every - 1), index + 1 - far + place)
+        return (place < picked).select(entry * state.every + (state.every - 1), ends[row].to(i64) - far + place)
 
     def address(place: Value) -> Pointer:
         # Both are worked out, so each is given a row that its table has.

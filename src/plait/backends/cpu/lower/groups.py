@@ -26,8 +26,9 @@ def _tokens(calls: Calls, node: Tokens) -> None:
 def _ngrams(calls: Calls, node: Ngrams) -> None:
     table = calls.weights.matrices[node.table]
     numbers = (np.array(values, np.int64) for values in (node.multipliers, node.sizes, node.offsets))
-    settings = {"layout": node.table.layout, "width": node.table.width, "length": node.recent.width, "each": node.each}
-    calls.row(node, groups.ngrams, node.recent, table.data, table.blocks, *numbers, node.end, **settings)
+    settings = {"width": node.table.width, "length": node.recent.width, "each": node.each}
+    arguments = (node.recent, table.data, table.blocks, *numbers, node.end)
+    calls.row(node, groups.ngrams, *arguments, layout=node.table.layout, **settings)
 
 
 RULES: Rules = ((Pooled, _pooled), (Tokens, _tokens), (Ngrams, _ngrams))

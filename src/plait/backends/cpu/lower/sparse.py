@@ -46,10 +46,11 @@ def _choose(calls: Calls, node: Choose) -> None:
     # No sequence is longer than the pool.
     scratch = Buffer(None, 4 * (form.block_floats + padded(len(calls.pages[state].data) * PAGE // state.every)))
     shared = (questions, *_memory(calls, state), *_STEP)
-    arguments = (*shared, Register.ROWS, Register.SPLITS, node.count, ranks, scratch)
-    kernel = jit.kernel(sparse.rank, form=form)
+    arguments: tuple[Argument, ...] = (*shared, Register.ROWS, Register.SPLITS, node.count, ranks, scratch)
+    kernel = jit.kernel(sparse.rank, form=form, ahead=node.ahead)
     calls.add(Call(kernel, arguments, ranks, Register.PARTIALS, 1, after=calls.shared[node.memory]))
-    calls.row(node, sparse.choose, *shared, Register.SPLITS, node.count, node.skipped, ranks, scratch, form=form)
+    arguments = (*shared, Register.SPLITS, node.count, node.skipped, ranks, scratch)
+    calls.row(node, sparse.choose, *arguments, form=form, ahead=node.ahead)
 
 
 def _attend(calls: Calls, node: AttendChosen) -> None:
