@@ -117,10 +117,12 @@ def test_hidden_states_and_taps_match_transformers(tiny, name):
         result = context.decode(batch({"tokens": ids, "outputs": "last"}), hidden="all", taps=range(description.layers))
     expected = list(model(torch.tensor([ids]), output_hidden_states=True).hidden_states)
     if name in HIDDEN_BEFORE_NORM:
-        with model.model.norm.register_forward_pre_hook(lambda _, inputs: expected.__setitem__(-1, inputs[0])):
+        with model.get_decoder().layers[-1].register_forward_hook(lambda _, __, rows: expected.__setitem__(-1, rows)):
             model(torch.tensor([ids]))
-    for found, states in zip([*result.taps.values(), result.hidden], expected, strict=True):
-        assert nmse(found, states[0]) <= TOLERANCE
+    # Where the residual has several streams, a tap is their mean, and a hidden state may be all of them.
+    for found, states in zip(result.taps.values(), expected[:-1], strict=True):
+        assert nmse(found, states.reshape(ROWS, -1, found.shape[1]).mean(1)) <= TOLERANCE
+    assert nmse(result.hidden, expected[-1].reshape(ROWS, -1)) <= TOLERANCE
 
 
 def widened(rows, description):
