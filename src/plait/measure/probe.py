@@ -12,7 +12,7 @@ from plait.formats.logits import Floats
 from plait.graph.columns import Columns
 from plait.graph.experts import ExpertLinear, Route
 from plait.graph.graph import Graph
-from plait.graph.ops import Attend, Linear, Node
+from plait.graph.ops import Attend, Linear, Node, Remember
 from plait.graph.step import Step
 from plait.models.scaled import stored_name
 from plait.quant.tensor import Tensor
@@ -49,7 +49,7 @@ def _input_of(node: Linear | ExpertLinear, stored: Tensor) -> _Input | None:
     if node.weight.rows == stored.rows:
         return _Input(node.x, None, 1, stored.width)
     # One stored matrix that expands a latent runs as two stacks, but as it is stored, its input is the latent.
-    if isinstance(node.x, Attend):
+    if isinstance(node.x, Attend) and isinstance(node.x.memory, Remember):
         return _Input(Columns(node.x.memory.keys, 0, stored.width), None, 1, stored.width)
     return None
 

@@ -69,7 +69,7 @@ class Grid(NamedTuple):
 
         source = getattr(gguf.quants, self.table)
         source.init_grid()
-        return np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape)).astype(np.uint8)
+        return np.asarray(np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape)), np.uint8)
 
 
 @dataclass(frozen=True, repr=False)
@@ -139,7 +139,7 @@ def _gridded(name: str, ggml_type: int, block_bytes: int, grid: Grid, values: li
     """`values` are those of a grid's levels, without the sign bit and then with it."""
     zero, half = -min(values), len(values) // 2
     codebook = tuple(zero + value for part in (values[:half], values[half:]) for value in part + [0] * (8 - half))
-    settings = {"d": 0, "factor": 0.25, "scale_zero": -0.5} | rest
+    settings: dict[str, Any] = {"d": 0, "factor": 0.25, "scale_zero": -0.5} | rest
     return Blocks(name, ggml_type, 256, block_bytes, grid=grid, codebook=codebook, zero=zero, **settings)
 
 

@@ -147,6 +147,7 @@ class Context:
             raise UnsupportedError("this model has no drafting head")
         # Most heads touch neither window pages nor slots, and then they take none.
         windowed = any(isinstance(state, Paged) and state.window for graph in head.drafts for state in graph.states)
+        unfinished = 0
 
         def plan(spans: Sequence[Span]) -> list[MicroBatch]:
             nonlocal unfinished
@@ -169,7 +170,7 @@ class Context:
 
         with self._lock:
             self._open_storage()
-            draft, unfinished = self._ledger.draft(), 0
+            draft = self._ledger.draft()
             try:
                 yield Ahead(plan, run)
             finally:

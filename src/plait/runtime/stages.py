@@ -8,6 +8,7 @@ import numpy as np
 
 from plait.backends.base import Backend, Plan, Storage
 from plait.graph.graph import Graph
+from plait.graph.ops import Remember
 from plait.graph.state import PAGE
 from plait.graph.step import Ints, Step
 from plait.models.vision.stage import Floats, Stage
@@ -111,6 +112,7 @@ class Runner:
         size = math.ceil(count / math.ceil(count / most))
         pieces = [_piece(whole, start, start + size) for start in range(0, count, size)]
         for node in stage.attention:
+            assert isinstance(node.memory, Remember)
             # Only attention makes a backend store keys, and attention to a single row costs next to nothing.
             storing = storage.plan(Graph({"rows": replace(node, queries=node.memory.keys)}))
             for piece in pieces:
