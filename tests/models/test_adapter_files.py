@@ -99,6 +99,16 @@ def test_logits_match_peft(tiny, tmp_path, name, config):
             assert nmse(logits(model, ids, {model.load_adapter(tmp_path): 1}), expected) <= TOLERANCE
 
 
+def test_a_file_remembers_that_its_checkpoint_rotated_halves(tiny, tmp_path):
+    # Every expert is chosen, as a near tie in a router would hide the comparison.
+    base, ids = tiny("deepseek-v3", rope_interleave=False, num_experts_per_tok=8, topk_group=4), tokens(24)
+    adapted = save_peft(base, tmp_path, target_modules=["q_b_proj", "kv_a_proj_with_mqa"])
+    expected = reference(adapted, input_ids=ids).logits[0]
+    for source in (base.folder, base.gguf):
+        with plait.load(source, threads=1) as model:
+            assert nmse(logits(model, ids, {model.load_adapter(tmp_path): 1}), expected) <= TOLERANCE
+
+
 @pytest.mark.parametrize("name", [*DECODERS, "bert", "modern-bert", "nomic-bert"])
 def test_every_family_gets_the_change_that_peft_merges(tiny, tmp_path, name):
     base = tiny(name)

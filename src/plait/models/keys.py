@@ -14,6 +14,8 @@ MAX_LENGTH = "plait.embedding.max_length"
 MAX_POSITION = "plait.max_position"
 # Nor for whether Gemma 4's layers with a window let a bidirectional span see ahead. This too follows the architecture.
 BIDIRECTIONAL_SPANS = "plait.bidirectional_spans"
+# Nor for whether the checkpoint rotated half against half, so that its adapters' rows must move as its own did.
+ROPE_HALVES = "plait.rope_halves"
 
 # plait's name for a sampling default -> GGUF's.
 SAMPLING = MappingProxyType(

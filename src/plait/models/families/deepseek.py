@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from types import MappingProxyType
 
+from plait.models import keys
 from plait.models.blocks.decoder import stacked
 from plait.models.blocks.latent import latent_attention
 from plait.models.blocks.moe import mixture
@@ -39,6 +40,7 @@ def _layers(parts: Parts) -> Callable[[int], Layer]:
     # Converters write these even for a model that has no experts.
     for key in ("leading_dense_block_count", "expert_feed_forward_length", "expert_shared_count"):
         parts.per_layer(key, 0)
+    settings.flag(keys.ROPE_HALVES, False)  # only `arrange` needs it
     slope, scaled = 10 * settings.number(_SLOPE, 0), settings.text("rope.scaling.type", "linear") != "none"
     gain = yarn_magnitude(settings.number("rope.scaling.factor", 1), slope) ** 2 if scaled else 1.0
     rotation = rope(parts, adjacent=True, yarn_slope=0.0 if slope else 1.0)
@@ -83,10 +85,12 @@ def translate_v3(draft: Draft) -> None:
     draft.config.expect("topk_method", "noaux_tc")
     _translate(draft)
     draft.settings["expert_gating_func"] = 2
+    if not draft.config.flag("rope_interleave", True):
+        draft.settings[keys.ROPE_HALVES] = True
 
 
 def arrange(draft: Draft) -> None:
-    if draft.config.text("model_type", "") == "deepseek_v3" and not draft.config.flag("rope_interleave", True):
+    if draft.settings.get(keys.ROPE_HALVES):
         interleave(draft)
 
 
