@@ -39,7 +39,7 @@ def check_origin(kind: str, model: Description) -> None:
     """Refuse an adapter that names another architecture, in GGUF's words or transformers'. An unknown one passes."""
     spellings = {
         name: {name, *(source.model_type.removesuffix("_text") for source in family.sources)}
-        for name, family in FAMILIES.items()
+        for name, family in {**FAMILIES, model.architecture: FAMILIES[model.architecture]}.items()
     }
     kind = kind.removesuffix("_text")
     if kind not in spellings[model.architecture] and any(kind in names for names in spellings.values()):

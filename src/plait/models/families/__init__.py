@@ -42,9 +42,17 @@ _HOMES = MappingProxyType(
 
 
 class _Families(Mapping[str, Family]):
-    """Imports a family when it is asked for, so that start-up does not grow with their number."""
+    """Imports a family when it is asked for, so that start-up does not grow with their number.
+
+    Another package's family can be looked up, but is not listed.
+    """
 
     def __getitem__(self, architecture: str) -> Family:
+        if architecture not in _HOMES:
+            from plait.models.families.plugins import named
+
+            if registered := named(architecture):
+                return registered
         module, name = _HOMES[architecture].split(".")
         family: Family = getattr(import_module(f"{__name__}.{module}"), name)
         assert family.architecture == architecture

@@ -108,7 +108,14 @@ def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
     for family in FAMILIES.values():
         for source in family.sources:
             sources[source.model_type].append((family, source))
-    family, source = next(pair for pair in config.choice("model_type", sources) if pair[1].applies(config))
+    if (model_type := config.text("model_type")) not in sources:
+        from plait.models.families.plugins import reading
+
+        if registered := reading(model_type, frozenset(FAMILIES)):
+            sources[model_type] = [(registered, each) for each in registered.sources if each.model_type == model_type]
+    if not (fitting := [pair for pair in config.choice("model_type", sources) if pair[1].applies(config)]):
+        raise UnsupportedError(f"this kind of {model_type} model is not supported")
+    family, source = fitting[0]
     check_quantization(config, source.quantized)
     return family, source
 
