@@ -22,9 +22,9 @@ CHATML = (
 )
 
 _MODULES = [import_module(f"tests.recipes.{module.name}") for module in iter_modules(recipes.__path__)]
-DECODERS, EMBEDDERS, RERANKERS, SEEDS, VISION = (
+DECODERS, EMBEDDERS, RERANKERS, SEEDS, VISION, MASKED, STAND_INS = (
     {name: recipe for module in _MODULES for name, recipe in getattr(module, kind, {}).items()}
-    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS", "SEEDS", "VISION")
+    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS", "SEEDS", "VISION", "MASKED", "STAND_INS")
 )
 DIFFERENT_THERE, HIDDEN_BEFORE_NORM = (
     {name for module in _MODULES for name in getattr(module, kind, ())}

@@ -10,8 +10,8 @@ import plait
 from plait.formats import open_checkpoint
 from plait.models import describe
 from plait.models.families import FAMILIES
-from tests.models.running import TOLERANCE, batch, embedded, every_row, reference, running, tokens
-from tests.tiny import DECODERS, HIDDEN_BEFORE_NORM, LAYERS, RECIPES, WIDTH, nmse
+from tests.models.running import TOLERANCE, batch, every_row, reference, running, tokens
+from tests.tiny import DECODERS, HIDDEN_BEFORE_NORM, LAYERS, MASKED, RECIPES, STAND_INS, WIDTH, nmse
 
 # Longer than any recipe's window, and than two pages.
 ROWS = 75
@@ -130,6 +130,17 @@ def widened(rows, description):
     return np.pad(rows, ((0, 0), (0, description.input_width - WIDTH)))
 
 
+def mixed_logits(name, model, before, rows, after, **inputs):
+    """transformers, with embedding rows between tokens."""
+
+    def insert(module, _, result):
+        result[0, len(before) : -len(after)] = torch.tensor(rows)
+
+    # The rows go in where `inputs_embeds` would: after Gemma's scale, before Granite's. Other tables see a stand-in.
+    with model.get_input_embeddings().register_forward_hook(insert):
+        return model(torch.tensor([before + [STAND_INS.get(name, 0)] * len(rows) + after]), **inputs).logits[0]
+
+
 @decoders
 def test_a_mixed_batch_matches_transformers_and_its_own_chunks(tiny, name):
     model, soft = tiny(name).model, np.random.default_rng(1).normal(size=(30, WIDTH)).astype(np.float32)
@@ -138,14 +149,7 @@ def test_a_mixed_batch_matches_transformers_and_its_own_chunks(tiny, name):
         together = context.decode(batch(*spans)).logits
         chunks = [context.decode(batch(span | {"seq": 1})).logits for span in spans]
     assert np.array_equal(together, np.concatenate(chunks))
-
-    def insert(module, inputs, rows):
-        rows[0, 9:39] = torch.tensor(soft)
-
-    # The rows go in where `inputs_embeds` would: after Gemma's scale, before Granite's. Per-layer tables see token 0.
-    with model.get_input_embeddings().register_forward_hook(insert):
-        expected = reference(model, input_ids=[*tokens(9), *[0] * len(soft), *tokens(12, 1)])
-    assert nmse(together, expected.logits[0]) <= TOLERANCE
+    assert nmse(together, mixed_logits(name, model, tokens(9), soft, tokens(12, 1))) <= TOLERANCE
 
 
 def masked_logits(model, ids, first, end):
@@ -179,7 +183,8 @@ def test_bidirectional_spans_of_unequal_length_match_a_masked_run(tiny, name):
     with running(tiny(name).description, micro_batch=32) as context:
         found = np.split(context.decode(batch(*spans)).logits, np.cumsum([rows for rows, _, _ in shapes]))
     for seq, (rows, first, end) in enumerate(shapes):
-        assert nmse(found[seq], masked_logits(tiny(name).model, tokens(rows, seq), first, end)) <= TOLERANCE
+        expected = MASKED.get(name, masked_logits)(tiny(name).model, tokens(rows, seq), first, end)
+        assert nmse(found[seq], expected) <= TOLERANCE
 
 
 @pytest.mark.parametrize("name", [name for name, recipe in DECODERS.items() if "mrope_section" in str(recipe[1])])
@@ -194,14 +199,9 @@ def test_four_axis_positions_match_transformers(tiny, name):
     with running(tiny(name).description) as context:
         found = context.decode(batch(*spans)).logits
     positions = [*((p, p, p) for p in range(7)), *(cell[:3] for cell in grid), *((p, p, p) for p in range(50, 56))]
-    rows = np.concatenate([embedded(model, tokens(7)), image, embedded(model, tokens(6, 1))])
-    expected = model(
-        inputs_embeds=torch.tensor(rows)[None],
-        position_ids=torch.tensor(positions).T[:, None],
-        # Without a mask, transformers takes a jump in the positions for the start of another sequence.
-        attention_mask=torch.ones(1, len(rows)),
-    )
-    assert nmse(found, expected.logits[0]) <= TOLERANCE
+    # Without a mask, transformers takes a jump in the positions for the start of another sequence.
+    inputs = {"position_ids": torch.tensor(positions).T[:, None], "attention_mask": torch.ones(1, len(positions))}
+    assert nmse(found, mixed_logits(name, model, tokens(7), image, tokens(6, 1), **inputs)) <= TOLERANCE
 
 
 @decoders

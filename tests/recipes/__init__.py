@@ -6,6 +6,8 @@
 - SEEDS: name -> the seed of its weights, where 0 leaves two experts so nearly tied for some row that rounding keys
   to F16 changes the router's choice.
 - HIDDEN_BEFORE_NORM: those whose hidden states are taken before the last norm.
+- MASKED: name -> a function like the conformance tests' `masked_logits`, where transformers takes no such mask.
+- STAND_INS: name -> the token that an embedding row counts as, where that is not 0.
 - VISION: name -> a `Seeing`, for the vision conformance tests. The name may also be among the DECODERS.
 """
 
