@@ -47,6 +47,26 @@ _LARGE = {
 }
 _EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 
+_EYES = {"patch_size": 4, "rms_norm_eps": 0.01}
+_TOWER = _EYES | {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "position_embedding_size": 420,
+    "use_clipped_linears": True,
+    "standardize": True,
+}
+_MARKERS4 = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+_SOUND4 = {"boa_token": "<|audio>", "eoa_token": "<audio|>"}
+
+
+def _seeing4(text, vision):
+    return {"text_config": _GEMMA4 | text, "vision_config": vision, "image_token_id": FIRST_MARKER}
+
+
 _YARN = {"factor": 16.0, "original_max_position_embeddings": 32}
 _GPT_OSS = _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}
 
@@ -63,6 +83,33 @@ def _soft_scores(model):
     for name, weight in model.named_parameters():
         if name.endswith("q_norm.weight"):
             weight *= len(weight) ** -0.5
+
+
+def _modest_tower(model):
+    """Bounds that a good share of the values pass, and patches that drown nothing."""
+    for name, weight in model.model.vision_tower.state_dict().items():
+        if name.endswith("_min"):
+            weight.neg_()
+        elif name.endswith("input_proj.weight"):
+            weight *= 0.5
+        elif name == "std_bias":
+            weight *= 10
+
+
+def _gemma4_processor(patch, pool):
+    """The unified models' own needs torchvision. It cuts the same cells as this one does with no pooling."""
+
+    def processor(tokenizer):
+        from transformers import Gemma4ImageProcessorPil, Gemma4Processor
+
+        class Pictures(Gemma4Processor):
+            def check_argument_for_proper_class(self, name, argument):
+                """There is nothing here for sound or video."""
+
+        images = Gemma4ImageProcessorPil(patch_size=patch, pooling_kernel_size=pool, max_soft_tokens=70)
+        return Pictures(None, images, tokenizer, None)
+
+    return processor
 
 
 def _reach_the_clamps(model):
@@ -82,8 +129,17 @@ DECODERS = {
     "gemma3": ("Gemma3ForCausalLM", _GEMMA3, _norms_near_one),
     "gemma3-seeing": ("Gemma3ForConditionalGeneration", _SEEING, _norms_near_one, modest_patches),
     "gemma4-small": ("Gemma4ForCausalLM", _GEMMA4 | _SMALL, _soft_scores),
-    "gemma4-experts": ("Gemma4ForConditionalGeneration", {"text_config": _GEMMA4 | _LARGE | _EXPERTS}, _soft_scores),
-    "gemma4-unified": ("Gemma4UnifiedForConditionalGeneration", {"text_config": _GEMMA4 | _LARGE}, _soft_scores),
+    "gemma4-experts": (
+        "Gemma4ForConditionalGeneration",
+        _seeing4(_LARGE | _EXPERTS, _TOWER),
+        _soft_scores,
+        _modest_tower,
+    ),
+    "gemma4-unified": (
+        "Gemma4UnifiedForConditionalGeneration",
+        _seeing4(_LARGE, _EYES | {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 140}),
+        _soft_scores,
+    ),
     "gpt-oss": ("GptOssForCausalLM", _GPT_OSS | rope("yarn", **_YARN), _reach_the_clamps),
 }
 VISION = {
@@ -95,7 +151,18 @@ VISION = {
         bidirectional=True,
         tokenizer={"extra_special_tokens": _IMAGE_MARKERS},
         peer_size=(48, 48),
-    )
+    ),
+    **{
+        name: Seeing(
+            DECODERS[name],
+            (*_MARKERS4.values(), *_SOUND4.values()),
+            _gemma4_processor(*cell),
+            bidirectional=True,
+            tokenizer={"extra_special_tokens": _MARKERS4 | _SOUND4, "pad_token": "<|endoftext|>"},
+            peer_size=(120, 84),
+        )
+        for name, cell in (("gemma4-experts", (4, 3)), ("gemma4-unified", (12, 1)))
+    },
 }
 EMBEDDERS = {
     "gemma-embedding": ("Gemma3TextModel", _GEMMA3 | {"use_bidirectional_attention": True}, _norms_near_one),

@@ -87,6 +87,11 @@ def layout(spans):
 def reference(tiny, prompt, images):
     """transformers' token ids, the positions [rows, axes] that reach its rotary embedding, and its logits."""
     inputs = tiny.processor(text=[prompt], images=[images], return_tensors="pt", add_special_tokens=False)
+    if tiny.model.config.model_type == "gemma4_unified":
+        # Called directly, this model lets every layer see ahead. These are the masks that it generates with.
+        rows, kinds = tiny.model.get_input_embeddings()(inputs["input_ids"]), inputs["mm_token_type_ids"]
+        masks = tiny.model.create_masks_for_generate(tiny.model.config, rows, None, None, None, kinds)
+        inputs = {**inputs, "attention_mask": masks}
     seen = []
     rotary = tiny.model.get_decoder().rotary_emb
     with rotary.register_forward_pre_hook(

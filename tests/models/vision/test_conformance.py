@@ -88,5 +88,7 @@ def test_tiny_and_thin_pictures_give_the_rows_that_their_layout_promises(seen, n
 @recipes
 def test_quantizing_applies_to_the_encoder(tiny, seen, name):
     quantized, image = Seer(tiny(name).folder, quantizer("Q8_0")), pictures(name)[0]
-    assert quantized.vision.tensors["v.blk.0.attn_out.weight"].layout == Q8_0
+    tensors = quantized.vision.tensors
+    # Gemma's encoders need have no such layer.
+    assert (tensors.get("v.blk.0.attn_out.weight") or tensors["mm.input_projection.weight"]).layout == Q8_0
     assert 0 < nmse(np.concatenate(quantized.rows(image)), np.concatenate(seen(name)[0].rows(image))) <= 5e-3

@@ -38,7 +38,7 @@ def gemma_source(
 ) -> Source:
     """The text side, of a model that may also see or hear."""
     prefix = r"(model\.)?(language_model\.)?(model\.)?"
-    ignored = r"(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\..*|.*rotary_emb\.inv_freq"
+    ignored = r"((vision|audio)_(tower|embedder)|multi_modal_projector|embed_(vision|audio))\..*|.*rotary_emb\.inv_freq"
     return Source(model_type, names, translate, _DEFAULTS | defaults, prefix, ignored)
 
 

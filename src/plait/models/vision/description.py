@@ -16,8 +16,7 @@ from plait.models.hf.quantized import plain_tensors
 from plait.models.hf.source import Draft
 from plait.models.hf.translate import rename
 from plait.models.vision.families import VISION_FAMILIES
-from plait.models.vision.family import Parts
-from plait.models.vision.whole import WholePicture
+from plait.models.vision.family import Limited, Parts
 from plait.models.weights import Recode, Weights
 
 # The tensors' shapes say these, and converters have written them wrongly.
@@ -49,10 +48,10 @@ class Vision:
 
     def limit(self, tokens: int) -> None:
         """Resize each picture to at most this many rows. Call it before the first picture."""
-        if not isinstance(self.encoder, WholePicture):
+        if not isinstance(self.encoder, Limited):
             raise UnsupportedError(
                 f"image_max_tokens is not supported by the {self.family.projector} encoder, whose tiles have a fixed "
-                "size; it is for Qwen-VL and GLM-4V"
+                "size; it is for those that keep a picture's shape"
             )
         self.encoder.limit(tokens)
 

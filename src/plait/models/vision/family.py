@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from PIL.Image import Image
 
@@ -40,6 +40,13 @@ class Encoder(Protocol):
 
     def encode(self, tile: Image, run: Run) -> Floats:
         """[the tile's cells, width]"""
+
+
+@runtime_checkable
+class Limited(Protocol):
+    """An encoder whose pictures can be given a bound on their rows."""
+
+    def limit(self, cells: int) -> None: ...
 
 
 class Parts(NamedTuple):

@@ -77,13 +77,24 @@ def expect_square(preprocessor: Settings, key: str, side: int) -> None:
         preprocessor.choice(key, {side: True}, 224)
 
 
-def translate_vit(draft: Draft) -> None:
-    """The settings that every encoder has. A family corrects or adds to them afterwards."""
-    vision, preprocessor = draft.config.section("vision_config"), draft.config.section("preprocessor")
-    for key in ("do_resize", "do_rescale", "do_normalize"):
+def translate_pixels(draft: Draft) -> None:
+    """How a picture is resized and normalised."""
+    preprocessor = draft.config.section("preprocessor")
+    for key in ("do_resize", "do_rescale"):
         preprocessor.expect(key, True)
     if abs(preprocessor.number("rescale_factor", 1 / 255) * 255 - 1) > 1e-6:
         preprocessor.expect("rescale_factor", 1 / 255)
+    normalized = preprocessor.flag("do_normalize", True)
+    for key, neutral in (("image_mean", 0.0), ("image_std", 1.0)):
+        draft.settings[f"vision.{key}"] = _channels(preprocessor, key) if normalized else [neutral] * 3
+    if "resample" in preprocessor:
+        draft.settings[RESAMPLE] = preprocessor.integer("resample", low=0)
+
+
+def translate_vit(draft: Draft) -> None:
+    """The settings that every transformer has. A family corrects or adds to them afterwards."""
+    translate_pixels(draft)
+    vision = draft.config.section("vision_config")
     width, activation = _first(vision, "embed_dim", "hidden_size"), vision.text("hidden_act")
     draft.settings.update(
         {
@@ -94,12 +105,8 @@ def translate_vit(draft: Draft) -> None:
             "vision.block_count": _first(vision, "depth", "num_hidden_layers"),
             "vision.attention.head_count": _first(vision, "num_heads", "num_attention_heads"),
             "vision.attention.layer_norm_epsilon": vision.number("layer_norm_eps", vision.number("rms_norm_eps", 1e-6)),
-            "vision.image_mean": _channels(preprocessor, "image_mean"),
-            "vision.image_std": _channels(preprocessor, "image_std"),
             ACTIVATION: activation,
         }
     )
-    if "resample" in preprocessor:
-        draft.settings[RESAMPLE] = preprocessor.integer("resample", low=0)
     if activation != "quick_gelu":
         draft.settings["use_silu" if activation in ("silu", "swish") else "use_gelu"] = True

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from plait.graph.graph import Graph
 from plait.graph.ops import Attend, Lookup
+from plait.graph.spatial import Depthwise
 from plait.graph.step import Ints
 from plait.models.family import Block
 from plait.quant.tensor import Tensor
@@ -29,6 +30,9 @@ class Stage:
 
     def rows_in_a_step(self, span: int) -> int:
         """How many rows fit in `STEP_WORK`, if each attends to `span` of them."""
+        if any(isinstance(node, Depthwise) for node in self.graph.nodes):
+            # A convolution needs the whole picture.
+            return span
         products = sum(matrix.rows * matrix.width for matrix in self.graph.matrices)
         return max(STEP_WORK // (2 * products + 4 * span * sum(node.width for node in self.attention)), 1)
 

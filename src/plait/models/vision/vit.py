@@ -63,6 +63,7 @@ class Vit:
     depth: how many of the file's layers are run, if not all.
     first_norm, last_norm: the tensors of the norms before and after the layers, where the family applies them here.
     resample: Pillow's number for the filter that resizes, for files that do not say.
+    named: likewise, the activation.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Vit:
         first_norm: str | None = "v.pre_ln",
         last_norm: str | None = "v.post_ln",
         resample: int = 3,
+        named: str = "quick_gelu",
     ) -> None:
         settings, self._weights = parts
         self.width = settings.integer("vision.embedding_length")
@@ -83,13 +85,12 @@ class Vit:
         self.patch = settings.integer("vision.patch_size", high=self.image_size)
         self.eps = settings.number("vision.attention.layer_norm_epsilon")
         self.resample = settings.integer(RESAMPLE, resample, low=0, high=5)
-        self.mean, self.deviation = (_channels(settings, f"vision.image_{name}") for name in ("mean", "std"))
-        require(min(self.deviation) > 0, "image_std must be positive")
+        self.mean, self.deviation = colours(settings)
         self._heads = settings.integer("vision.attention.head_count", high=self.width)
         self._head = self.width // self._heads
         require(self.width % self._heads == 0 and self._head <= MAX_HEAD_WIDTH, "the encoder's heads do not fit")
         gelu, silu = settings.flag("use_gelu", False), settings.flag("use_silu", False)
-        named = "gelu_pytorch_tanh" if gelu else "silu" if silu else "quick_gelu"
+        named = "gelu_pytorch_tanh" if gelu else "silu" if silu else named
         self.activate, self._rms, self._windowed = activation(settings, ACTIVATION, named), rms, windowed
         self._angles = None
         if rope:
@@ -187,6 +188,13 @@ class Vit:
             blocks = list(filter(None, [first, *(self._layers[layer] for layer in layers), last]))
             self._stages[layers] = Stage(self.width, lambda x: reduce(lambda x, block: block(x), blocks, x))
         return self._stages[layers]
+
+
+def colours(settings: Settings) -> tuple[list[float], list[float]]:
+    """The means and deviations that normalise pixels."""
+    mean, deviation = (_channels(settings, f"vision.image_{name}") for name in ("mean", "std"))
+    require(min(deviation) > 0, "image_std must be positive")
+    return mean, deviation
 
 
 def _channels(settings: Settings, key: str) -> list[float]:
