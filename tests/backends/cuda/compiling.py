@@ -27,11 +27,13 @@ from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import DeltaRule
 from plait.graph.shelf import Shelved, shelf, shelve
+from plait.graph.sparse import index_keys
 from plait.models import describe
 from plait.quant.layouts import F16, FLOATS, LAYOUTS, Q8_0
 from plait.quant.tensor import Tensor
 from tests.adapters import random_pair
 from tests.backends.ops import random_weights, rows_in
+from tests.backends.sparse import Case
 from tests.backends.test_recurrent import convolution, scan
 
 # An A100's and an H100's.
@@ -77,6 +79,12 @@ def cases(capability, folders):
         scan(DeltaRule, 2, 32, 1, 128, False, np.random.default_rng(0)),
     ):
         yield Graph({"out": node}), FEW._replace(runs=1), F16, set()
+    # One GPU gets DeepSeek V3.2's sparse attention, and the other DeepSeek 4's.
+    latent = Case(128, 1, 576, 512, count=2048, index_heads=64)
+    compressed = Case(64, 1, 512, 512, every=4, count=512, window=128)
+    yield (latent, compressed)[routed].graph(), (FEW, MANY)[routed], (F16, Q8_0)[routed], set()
+    if not routed:
+        yield Graph({"out": x}, [ops.Remember(x, None, index_keys(0, 512, 128))]), FEW, F16, set()
     for index, folder in enumerate(folders):
         graph = describe(open_checkpoint(folder)).graph()
         yield graph, FEW, F16, set()

@@ -44,6 +44,15 @@ def shape_of(step: Step) -> Shape:
     return Shape(rows, _bucket(len(step.outputs)), tile, tiles, pages, bool(len(step.embeddings)), windowed, runs)
 
 
+def _sight(step: Step) -> Ints:
+    tables = step.runs[:, 2].repeat(step.runs[:, 1])
+    # Only the rows of a bidirectional span share an end.
+    opens = np.diff(step.ends, prepend=0) != 0
+    opens[step.runs[:, 0]] = True
+    windows = tables if step.window_pages is None else tables + len(step.pages)
+    return np.stack([step.indices, step.ends, tables, windows, step.indices[opens][opens.cumsum() - 1]], axis=1)
+
+
 class Inputs:
     """Views of one shape's arrays. A tile is its first row, row count, page table, first index and last end."""
 
@@ -52,6 +61,7 @@ class Inputs:
         sizes = dict.fromkeys(("tokens", "tags", "ends", "slots", "earlier_slots"), (shape.rows, 1))
         # The page tables come last, so that their unused room is never sent.
         sizes |= {"positions": (shape.rows, 4), "outputs": (shape.outputs, 1), "tiles": (shape.tiles, 5)}
+        sizes["sight"] = (shape.rows, 5)
         if shape.windowed:
             sizes |= {"window_slots": sizes["slots"], "window_tiles": sizes["tiles"]}
         if shape.runs:
@@ -70,7 +80,7 @@ class Inputs:
             self.views[name] = View(self._sent[start:], Geometry(width, width))
         self._embeddings: torch.Tensor | None = None
         self._scales: torch.Tensor | None = None
-        self._looks_back = False
+        self._looks_back = self._sparse = False
 
     def embeddings(self, width: int) -> View | None:
         if not self.shape.embedded:
@@ -89,6 +99,11 @@ class Inputs:
         self._looks_back = True
         return self.views["earlier_slots"]
 
+    def sight(self) -> View:
+        """Each row's index, its end, its page table, its window's, and the index at which its span starts."""
+        self._sparse = True
+        return self.views["sight"]
+
     def view(self, name: str, state: Paged) -> View:
         """The "slots" or "tiles" in a state's pool."""
         return self.views[f"window_{name}" if state.window and self.shape.windowed else name]
@@ -101,6 +116,8 @@ class Inputs:
         if self._looks_back:
             earlier = np.where(step.indices % PAGE, slots, (pages[entries - 1] + 1) * PAGE) - 1
             arrays["earlier_slots"] = np.where(step.indices, earlier, -1)
+        if self._sparse:
+            arrays["sight"] = _sight(step)
         if step.window_pages is not None:
             arrays["window_slots"] = step.window_pages[entries] * PAGE + step.indices % PAGE
             arrays["window_tiles"] = arrays["tiles"] + np.array([0, 0, len(pages), 0, 0], np.int32)

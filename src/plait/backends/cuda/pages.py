@@ -15,11 +15,17 @@ class Pages:
     def __init__(self, state: Paged, capacity: int, kv_type: Layout, place: torch.device) -> None:
         state.check_type(kv_type)
         self.width = state.heads * sum(state.stored_widths)
+        # A saved entry is padded, so that its rows have equal shares.
+        self._entries, self._bytes, self._share = (
+            PAGE // state.span,
+            state.entry_bytes(kv_type),
+            state.row_bytes(kv_type),
+        )
         dtype = torch.float16 if kv_type == F16 else torch.int8
-        self.codes = torch.empty((capacity, PAGE * self.width), dtype=dtype, device=place)
+        self.codes = torch.empty((capacity, self._entries * self.width), dtype=dtype, device=place)
         self.scales: torch.Tensor | None = None
         if kv_type == Q8_0:
-            self.scales = torch.empty((capacity, PAGE * self.width // 32), dtype=torch.float16, device=place)
+            self.scales = torch.empty((capacity, self.codes.shape[1] // 32), dtype=torch.float16, device=place)
 
     def copy(self, source: int, target: int) -> None:
         for tensor in (self.codes, self.scales):
@@ -30,11 +36,13 @@ class Pages:
         found = self.codes[list(pages)].view(torch.uint8)
         if self.scales is not None:
             found = torch.cat([self.scales[list(pages)].view(torch.uint8).view(-1, 2), found.view(-1, 32)], dim=1)
-        layout = F16 if self.scales is None else Q8_0
-        return found.view(len(pages) * PAGE, layout.row_bytes(self.width)).cpu().numpy()
+        entries = found.view(len(pages) * self._entries, self._bytes).cpu().numpy()
+        padding = self._share * PAGE // self._entries - self._bytes
+        return np.pad(entries, ((0, 0), (0, padding))).reshape(len(pages) * PAGE, self._share)
 
     def write(self, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
-        given = torch.tensor(rows, device=self.codes.device)
+        entries = rows.reshape(len(pages) * self._entries, self._share * PAGE // self._entries)[:, : self._bytes]
+        given = torch.tensor(np.ascontiguousarray(entries), device=self.codes.device)
         parts = [(self.codes, given)]
         if self.scales is not None:
             blocks = given.view(-1, Q8_0.block_bytes)

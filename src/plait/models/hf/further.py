@@ -22,9 +22,13 @@ def numbered_on(name: str, config: Settings) -> str | None:
 
 
 def translate_further(draft: Draft, count: int) -> None:
-    """A count that is listed for each layer is the largest of the trunk's in these blocks, and a flag is off."""
+    """A count that is listed for each layer is the largest of the trunk's in these blocks, and a flag is off.
+
+    llama.cpp wants an indexer's list for the trunk alone.
+    """
     settings, layers = draft.settings, draft.settings["block_count"]
     for key, value in settings.items():
-        if isinstance(value, list) and len(value) == layers and key.startswith(("attention.", "feed_forward")):
+        listed = key.startswith(("attention.", "feed_forward")) and not key.startswith("attention.indexer.")
+        if listed and isinstance(value, list) and len(value) == layers:
             settings[key] = value + [False if isinstance(value[0], bool) else max(value)] * count
     settings["block_count"], settings["nextn_predict_layers"] = layers + count, count

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from plait.backends.cuda.launches import Launches
-from plait.backends.cuda.lower import adapters, attention, experts, groups, products, recurrent, rows, streams
+from plait.backends.cuda.lower import adapters, attention, experts, groups, products, recurrent, rows, sparse, streams
 from plait.backends.cuda.program import Program, View
 from plait.errors import UnsupportedError
 from plait.graph import ops
@@ -21,6 +21,7 @@ from plait.graph.ngrams import Ngrams, Tokens
 from plait.graph.pooling import Pooled
 from plait.graph.recurrent import Convolve, DeltaRule, Mamba2
 from plait.graph.shelf import Shelved
+from plait.graph.sparse import AttendChosen, Choose
 from plait.graph.spatial import Depthwise
 from plait.graph.streams import Mix, Shares
 
@@ -66,11 +67,13 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Pooled: Rule(groups.pooled, "memory count kind offsets"),
         Tokens: Rule(groups.tokens, "count stand_in"),
         Ngrams: Rule(groups.ngrams, "recent table multipliers sizes offsets end"),
-        ops.Remember: Rule(attention.remember, "keys values state"),
+        ops.Remember: Rule(sparse.remember, "keys values state"),
         ops.Recall: Rule(attention.recall, "state"),
         ops.Attend: Rule(
             attention.attend, "queries memory scale soft_cap sinks causal one_sided window skipped chunked"
         ),
+        Choose: Rule(sparse.choose, "queries weights memory count skipped ahead"),
+        AttendChosen: Rule(sparse.attend, "queries memory chosen scale span tail recent sinks skipped"),
         Shelved: Rule(attention.shelved, "memory back"),
         Scales: Rule(adapters.scales, "count"),
         Shrink: Rule(adapters.shrink, "weight terms scales route x"),
@@ -78,7 +81,7 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Expand: Rule(adapters.expand, "weight terms scales route shrunk y"),
     }
 )
-_STATE_FIELDS = "layer heads key_width value_width window latent name size"
+_STATE_FIELDS = "layer heads key_width value_width window latent sparse every name size"
 _LAYOUT_FIELDS = (
     "name ggml_type block block_bytes d planes zero signed_codes group scales signed_scales m mins min_sign "
     "codebook exponent scale_zero factor trits grid"

@@ -14,7 +14,7 @@ from plait.graph.state import Paged
 _LONGEST_WINDOW = 1 << 30
 
 
-def _heads(to: Launches, state: Paged, group: int) -> attention.Heads:
+def heads_of(to: Launches, state: Paged, group: int) -> attention.Heads:
     values = 0 if state.latent else state.heads * state.key_width
     return attention.Heads(state.heads, group, state.key_width, state.value_width, values, to.pages[state].width)
 
@@ -36,7 +36,7 @@ def remember(to: Launches, node: ops.Remember) -> View:
     values = to.view(node.values) if node.values else ABSENT
     sources = (*(queries or ABSENT), *keys, *values, *(turns or ABSENT), *to.inputs.view("slots", state))
     settings = {
-        "H": _heads(to, state, reader.heads // state.heads if reader else 1),
+        "H": heads_of(to, state, reader.heads // state.heads if reader else 1),
         "ADJACENT": bool(turn and turn.adjacent),
     }
     grid = (to.rows(node), state.heads)
@@ -53,13 +53,13 @@ def shelved(to: Launches, node: Shelved) -> View:
     state, pages = node.memory.state, to.pages[node.memory.state]
     to.view(node.memory)
     slots = to.inputs.earlier_slots() if node.back else to.inputs.view("slots", state)
-    return to.across(attention.shelved, to.result(node), *slots, pages.codes, pages.scales, H=_heads(to, state, 1))
+    return to.across(attention.shelved, to.result(node), *slots, pages.codes, pages.scales, H=heads_of(to, state, 1))
 
 
 def attend(to: Launches, node: ops.Attend) -> View:
     state, count, step = node.memory.state, to.rows(node), to.inputs.views
     to.view(node.memory)
-    heads, pages = _heads(to, state, node.heads // state.heads), to.pages[state]
+    heads, pages = heads_of(to, state, node.heads // state.heads), to.pages[state]
     tile, out = tiling.attention_tile(to.device, heads, to.inputs.shape), to.result(node)
     parts, masses = to.fresh(count, node.width * tile.parts), to.fresh(count, node.heads * tile.parts)
     sources = (*to.plain(node.queries, torch.float16), *to.inputs.view("tiles", state), *step["ends"], *step["pages"])
