@@ -67,12 +67,14 @@ class ExpertLinear(Node):
     """For each slot, x @ weight[expert].T + bias[expert]. `weight` is [experts, outputs, inputs].
 
     `x` is one input for all the slots, or one for each. With no route, slot i takes expert i: a matrix for each head.
+    With `blank`, expert 0's matrix counts as zeros, and costs nothing.
     """
 
     x: Node
     weight: Tensor
     route: Route | None
     bias: Tensor | None = None
+    blank: bool = False
 
     def check(self) -> None:
         experts, outputs, inputs = self.weight.shape

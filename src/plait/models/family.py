@@ -93,6 +93,7 @@ class Network:
     multi_axis: bool = False
     idle: Sequence[str] = ()  # how the names start of tensors that files may hold, but that play no part
     long_rope: LongRope | None = None
+    rewrite: Callable[[Node], Node] | None = None  # replaces ops of the traced graph, as `Graph.rewritten` does
 
 
 class Mtp(NamedTuple):

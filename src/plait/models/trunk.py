@@ -82,7 +82,8 @@ class Trunk:
         if head:
             outputs["logits"] = head(_cropped(pool(x) if pool else x))
         seen = Seen(rows, [*inputs, mean(before, network.streams)], states)
-        return Graph(outputs, rider.follow(seen) if rider else ())
+        graph = Graph(outputs, rider.follow(seen) if rider else ())
+        return graph.rewritten(network.rewrite) if network.rewrite else graph
 
 
 def capped(x: Node, cap: float) -> Node:

@@ -71,9 +71,13 @@ def pieces_of(graph: Graph, splits: Sequence[Split], blank: Tensor) -> list[Piec
     return pieces[::-1]
 
 
+def _reads_tokens(node: Node) -> bool:
+    return getattr(node, "by", None) in ("token", "token_or_first")
+
+
 def _tokens_first(split: Split) -> Iterator[Split]:
     """Inputs take the place of a step's tokens, so a split that reads both looks its tokens up beforehand."""
-    lookups = [node for node in split.nodes if getattr(node, "by", None) in ("token", "token_or_first")]
+    lookups = [node for node in split.nodes if _reads_tokens(node)]
     if lookups and split.inputs:
         yield split_of(split.backend, lookups)
         yield split_of(split.backend, [node for node in split.nodes if node not in lookups])
@@ -101,7 +105,7 @@ def _repeated(node: Node) -> bool:
 
     Storing the same keys twice, for a layer that shares them, changes nothing.
     """
-    return isinstance(node, Remember | Route) or not (node.inputs or weights_of(node))
+    return isinstance(node, Remember | Route) or not (node.inputs or weights_of(node) or _reads_tokens(node))
 
 
 def _arrivals(inputs: Sequence[Node], blank: Tensor) -> dict[Node, Node]:

@@ -22,6 +22,7 @@ from plait.backends.cuda.packing import format_of
 from plait.formats import open_checkpoint
 from plait.graph import ops
 from plait.graph.adapters import Expand, Pick, Scales, Shrink, Term
+from plait.graph.choices import Digits, Either, LinearFor, Marks
 from plait.graph.columns import Clamp, Columns, Join
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
@@ -64,6 +65,10 @@ def cases(capability, folders):
     turned = ops.Rotate(Clamp(Join(x, x, 2), 0, 1), ops.Angles((1.0,), (0,)), 64, True)
     for shape in (FEW, MANY):
         yield Graph({"a": turned, "b": Blend(ExpertLinear(x, stack, route), route)}), shape, F16, {"multiply_experts"}
+    kind = Route(Join(Marks(((), (7,))), Digits()), 1)
+    either = Either(LinearFor(x, replace(stack, shape=(512, 512)), route=kind, expert=0), x, kind)
+    blanked = ExpertLinear(x, stack, route, blank=True)
+    yield Graph({"out": either if capability == 80 else Either(blanked, blanked, kind)}), FEW, F16, {"multiply_experts"}
     yield Graph({"out": Chosen(route, Tensor.of("scales", np.ones(16)))}), FEW, F16, set()
     kept = shelve(x, shelf(0, 512))
     yield Graph({"out": Shelved(kept)}), FEW, (F16, Q8_0)[capability == 80], set()

@@ -206,10 +206,12 @@ def multiply(
     scratch: Row,
     *,
     layout: Layout,
+    blank: bool,
 ) -> None:
     """One panel of an expert times one band. `out` is [pairs, stride].
 
     `weights` are matrices of `panels` panels. `homes` says which is each expert's; one with -1 is left out.
+    With `blank`, expert 0's results are zeros.
     """
     form, index = format_of(layout, k.isa), k.item % panels
     _, occupants, bands = _sections(roster, rows * slots)
@@ -219,6 +221,11 @@ def multiply(
         return out + occupants[first + row].to(i64) * stride + index * k.isa.panel
 
     home, band = homes[expert].to(i64), x + first * row_bytes
+    if blank:
+        with k.when(expert.equals(0)):
+            for row in k.range(size):
+                target(row)[0] = k.constant(0, f32, k.isa.panel)
+        home = expert.differs(0).select(home, -1)
     with k.when(home >= 0):
         matmul.multiply_band(k, form, weights, home * panels + index, blocks, band, size, scratch, target)
 

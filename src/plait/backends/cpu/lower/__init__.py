@@ -1,13 +1,24 @@
 """Turn each op of a graph into kernel calls. Each module's `RULES` lower a few ops."""
 
-from plait.backends.cpu.lower import adapters, attention, experts, groups, products, recurrent, rows, sparse, streams
+from plait.backends.cpu.lower import (
+    adapters,
+    attention,
+    choices,
+    experts,
+    groups,
+    products,
+    recurrent,
+    rows,
+    sparse,
+    streams,
+)
 from plait.backends.cpu.lower.calls import Calls
 from plait.errors import UnsupportedError
 from plait.graph.graph import Graph
 
 
 def lower(graph: Graph, calls: Calls) -> None:
-    modules = (adapters, attention, experts, groups, products, recurrent, rows, sparse, streams)
+    modules = (adapters, attention, choices, experts, groups, products, recurrent, rows, sparse, streams)
     rules = {op: rule for module in modules for op, rule in module.RULES}
     for node in graph.nodes:
         if type(node) not in rules:

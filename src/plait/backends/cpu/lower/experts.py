@@ -1,5 +1,7 @@
 """Ops that choose weights by row."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from plait.backends.cpu.kernels import experts, matmul, rows
@@ -7,6 +9,7 @@ from plait.backends.cpu.kernels.panels import format_of
 from plait.backends.cpu.lower import products
 from plait.backends.cpu.lower.calls import Calls, Rules, count_of
 from plait.backends.cpu.program import Buffer, Call, Counter, Fetch, Register
+from plait.graph.choices import LinearFor
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 
 
@@ -22,9 +25,9 @@ def _route(calls: Calls, node: Route) -> None:
     calls.row(node, experts.route, *inputs, biases, scales, float(node.scale), scratch, routing=routing)
 
 
-def _roster(calls: Calls, node: ExpertLinear) -> tuple[Buffer, Counter]:
+def _roster(calls: Calls, node: ExpertLinear | LinearFor, total: int) -> tuple[Buffer, Counter]:
     """The pairs sorted by expert, and the number of their bands."""
-    count, total = count_of(node), node.weight.shape[0]
+    count = count_of(node)
     key = (_roster, node.route or total, count)
     if key not in calls.shared:
         roster, bands = calls.shared[key] = Buffer(count, node.slots * experts.ROSTER_BYTES, by_row=False), Counter()
@@ -37,7 +40,7 @@ def _roster(calls: Calls, node: ExpertLinear) -> tuple[Buffer, Counter]:
     return found
 
 
-def _prepared(calls: Calls, node: ExpertLinear, roster: Buffer) -> Buffer:
+def _prepared(calls: Calls, node: ExpertLinear | LinearFor, roster: Buffer) -> Buffer:
     layout, width, count = node.weight.layout, node.weight.width, count_of(node)
     form = format_of(layout, calls.jit.isa)
     key = (node.x, form.activation_form, roster, width)
@@ -51,22 +54,28 @@ def _prepared(calls: Calls, node: ExpertLinear, roster: Buffer) -> Buffer:
     return buffer
 
 
-def _expert_linear(calls: Calls, node: ExpertLinear) -> None:
-    matrix, (total, width, _), slots = calls.weights.matrices[node.weight], node.weight.shape, node.slots
-    roster, bands = _roster(calls, node)
+def product(calls: Calls, node: ExpertLinear | LinearFor, places: Sequence[int], blank: bool = False) -> None:
+    """Without the bias. `places` says which of the node's matrices is each expert's, or has -1."""
+    matrix, width, slots = calls.weights.matrices[node.weight], node.weight.shape[-2], node.slots
+    roster, bands = _roster(calls, node, len(places))
     x, panels, stride = _prepared(calls, node, roster), -(-width // calls.jit.isa.panel), rows.padded(width)
     out = calls.buffers[node] = Buffer(count_of(node), 4 * slots * stride)
-    homes = np.arange(total, dtype=np.int32)
+    homes = np.array(places, np.int32)
     fetch = Fetch(node.weight, calls.shared[Fetch, roster], homes) if matrix.cached else None
     arguments = (matrix.data, homes, panels, matrix.blocks, x, x.size // slots, roster, count_of(node), slots, out)
-    kernel = calls.jit.kernel(experts.multiply, layout=node.weight.layout)
+    kernel = calls.jit.kernel(experts.multiply, layout=node.weight.layout, blank=blank)
     calls.add(Call(kernel, (*arguments, stride, products.scratch(calls)), out, bands, panels, fetch=fetch))
     if stride != width:
         # Products write whole panels, so the slots were kept apart.
         calls.row(node, rows.columns, node, 0, stride, runs=slots, count=width)
+
+
+def _expert_linear(calls: Calls, node: ExpertLinear) -> None:
+    total, width, _ = node.weight.shape
+    product(calls, node, range(total), node.blank)
     if node.bias:
         inputs = (node, node.route or node, calls.weights.vector(node.bias))
-        calls.row(node, experts.add_bias, *inputs, width=width, slots=slots, routed=bool(node.route))
+        calls.row(node, experts.add_bias, *inputs, width=width, slots=node.slots, routed=bool(node.route))
 
 
 def _blend(calls: Calls, node: Blend) -> None:

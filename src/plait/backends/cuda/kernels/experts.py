@@ -134,12 +134,14 @@ def multiply_experts(
     BY_CHOICE: tl.constexpr,
     T: tl.constexpr,
     homes: tl.tensor,
+    BLANK: tl.constexpr,
 ) -> None:
     """The grid is output tiles with parts of the sum, experts, and blocks of rows.
 
     A program finds its expert's rows by itself, so nothing is sorted. When there are fewer choices than experts,
     BY_CHOICE starts a program for each choice instead, and all but the first for an expert leave at once.
     With `homes`, `matrix` is the expert cache's slots, and an expert whose home is -1 is left for another launch.
+    With BLANK, expert 0's sums are empty.
     """
     take_turn()
     CHUNKS: tl.constexpr = (WIDTH + F.chunk - 1) // F.chunk
@@ -155,6 +157,8 @@ def multiply_experts(
     if BY_CHOICE:
         count = tl.where(tl.sum((so_far == 0).to(tl.int32)) == chooser, count, 0)
 
+    if BLANK:
+        last = tl.where(expert == 0, first, last)
     stored = expert * HEIGHT + tl.minimum(outputs, HEIGHT - 1)
     packed = stored
     if homes is not None:

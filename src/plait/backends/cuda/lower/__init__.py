@@ -8,11 +8,23 @@ from typing import Any, NamedTuple
 import torch
 
 from plait.backends.cuda.launches import Launches
-from plait.backends.cuda.lower import adapters, attention, experts, groups, products, recurrent, rows, sparse, streams
+from plait.backends.cuda.lower import (
+    adapters,
+    attention,
+    choices,
+    experts,
+    groups,
+    products,
+    recurrent,
+    rows,
+    sparse,
+    streams,
+)
 from plait.backends.cuda.program import Program, View
 from plait.errors import UnsupportedError
 from plait.graph import ops
 from plait.graph.adapters import Expand, Pick, Scales, Shrink
+from plait.graph.choices import Digits, Either, LinearFor, Marks
 from plait.graph.columns import Affine, Clamp, Columns, Gate, Join
 from plait.graph.compress import Compress
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
@@ -57,7 +69,11 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         Mix: Rule(streams.mix, "x shares runs"),
         Shares: Rule(streams.shares, "logits streams rounds eps"),
         Route: Rule(experts.route, _ROUTE_FIELDS),
-        ExpertLinear: Rule(experts.linear, "x weight route bias"),
+        ExpertLinear: Rule(experts.linear, "x weight route bias blank"),
+        LinearFor: Rule(choices.linear_for, "x weight route expert"),
+        Either: Rule(choices.either, "x y route"),
+        Marks: Rule(choices.marks, "groups"),
+        Digits: Rule(choices.digits, "axis"),
         Chosen: Rule(experts.chosen, "route values"),
         Blend: Rule(experts.blend, "x route"),
         Convolve: Rule(recurrent.convolve, "layer x weight name"),

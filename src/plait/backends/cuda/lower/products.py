@@ -30,7 +30,7 @@ def linear(to: Launches, node: ops.Linear) -> View:
     """Products of one input and weight type share a launch: queries, keys and values, or a gate and its partner."""
     groups: dict[tuple[Layout, bool], list[ops.Linear]] = defaultdict(list)
     for other in to.readers[node.x]:
-        if isinstance(other, ops.Linear):
+        if type(other) is ops.Linear:
             groups[other.weight.layout, not other.bias].append(other)
     for (layout, _), group in groups.items():
         x, heights = to.plain(node.x, operand(layout)), [other.width for other in group]
