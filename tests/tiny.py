@@ -4,7 +4,7 @@ import copy
 import string
 from functools import cached_property
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import iter_modules, resolve_name
 
 import numpy as np
 import tokenizers
@@ -81,7 +81,7 @@ def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB",
 
     transformers.logging.disable_progress_bar()
     class_name, settings, *adjustments = VISION[name].model if name in VISION else RECIPES[name]
-    kind = getattr(transformers, class_name)
+    kind = resolve_name(class_name) if ":" in class_name else getattr(transformers, class_name)
     model = kind(kind.config_class(**copy.deepcopy(settings | config), attn_implementation="eager")).eval()
     weights = randomise(model, SEEDS.get(name, 0) if seed is None else seed)
     for adjust in adjustments:

@@ -1,7 +1,7 @@
 """Recipes for tiny models. tests/tiny.py gathers these from every module here:
 
 - DECODERS, EMBEDDERS, RERANKERS: name -> the class in transformers, its config and, if the random weights need
-  adjusting, a function of the model.
+  adjusting, a function of the model. Where transformers has none, "module:Class" names a stand-in.
 - DIFFERENT_THERE: the names of the recipes for which llama.cpp departs from transformers.
 - SEEDS: name -> the seed of its weights, where 0 leaves two experts so nearly tied for some row that rounding keys
   to F16 changes the router's choice.
