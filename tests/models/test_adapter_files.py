@@ -20,6 +20,7 @@ from plait.formats import open_checkpoint
 from plait.models import describe
 from plait.models.adapter_files.loading import load_adapter
 from plait.models.hf.translate import translate
+from plait.quant.layouts import FLOATS
 from plait.quant.tensor import Tensor
 from tests.adapter_files import lora_tensors, save_peft, write, write_control_vector, write_lora
 from tests.models.running import TOLERANCE, batch, reference, running, tokens
@@ -122,7 +123,9 @@ def test_every_family_gets_the_change_that_peft_merges(tiny, tmp_path, name):
     merged = save_peft(base, tmp_path / "adapter", **config).merge_and_unload()
     merged.save_pretrained(tmp_path / "merged")
     before, after = base.description.tensors, describe(open_checkpoint(tmp_path / "merged")).tensors
-    changes = {label: after[label].floats() - tensor.floats() for label, tensor in before.items()}
+    changes = {
+        label: after[label].floats() - tensor.floats() for label, tensor in before.items() if tensor.layout in FLOATS
+    }
     found = products(load_adapter(tmp_path / "adapter", base.description, open_checkpoint(base.folder).metadata, None))
     if name == "nomic-bert":  # whose fused matrix peft sees as three
         for label in [label for label in changes if "attn_qkv.weight" in label]:

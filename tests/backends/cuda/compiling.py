@@ -24,6 +24,7 @@ from plait.graph import ops
 from plait.graph.adapters import Expand, Pick, Scales, Shrink, Term
 from plait.graph.choices import Digits, Either, LinearFor, Marks
 from plait.graph.columns import Clamp, Columns, Join
+from plait.graph.compress import Compress
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
 from plait.graph.recurrent import DeltaRule
@@ -36,6 +37,7 @@ from tests.adapters import random_pair
 from tests.backends.ops import random_weights, rows_in
 from tests.backends.sparse import Case
 from tests.backends.test_recurrent import convolution, scan
+from tests.backends.test_streams import CASES as STREAM_CASES
 
 # An A100's and an H100's.
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -82,6 +84,7 @@ def cases(capability, folders):
     for node, *_ in (
         convolution(256, 4, np.random.default_rng(0)),
         scan(DeltaRule, 2, 32, 1, 128, False, np.random.default_rng(0)),
+        (Compress(0, x, x, Tensor.of("offsets", np.ones((4, 512))), True, "compressed"),),
     ):
         yield Graph({"out": node}), FEW._replace(runs=1), F16, set()
     # One GPU gets DeepSeek V3.2's sparse attention, and the other DeepSeek 4's.
@@ -90,6 +93,8 @@ def cases(capability, folders):
     yield (latent, compressed)[routed].graph(), (FEW, MANY)[routed], (F16, Q8_0)[routed], set()
     if not routed:
         yield Graph({"out": x}, [ops.Remember(x, None, index_keys(0, 512, 128))]), FEW, F16, set()
+    for case in ("mix", "shares", "listed-experts"):
+        yield Graph({"out": STREAM_CASES[case](np.random.default_rng(0))[0]}), FEW, F16, {"route"}
     for index, folder in enumerate(folders):
         graph = describe(open_checkpoint(folder)).graph()
         yield graph, FEW, F16, set()

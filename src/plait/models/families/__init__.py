@@ -28,6 +28,7 @@ _HOMES = MappingProxyType(
         "gemma4": "gemma4.GEMMA4",
         "gpt-oss": "gpt_oss.GPT_OSS",
         "deepseek2": "deepseek.DEEPSEEK2",
+        "deepseek4": "deepseek4.DEEPSEEK4",
         "qwen3next": "qwen_hybrid.QWEN3_NEXT",
         "qwen35": "qwen_hybrid.QWEN35",
         "qwen35moe": "qwen_hybrid.QWEN35_MOE",
