@@ -1,6 +1,6 @@
 """Writes GGUF files with random weights in the shapes of real models, for decode.py to time. It needs no network.
 
-The two models with experts keep a few layers, and the same share of their vocabulary, so that the head is as large
+The models with experts keep a few layers, and the same share of their vocabulary, so that the head is as large
 a part of a step as in the whole model. Weight types are those that llama.cpp's quantizer would choose.
 
 python benchmarks/shapes.py FOLDER [--shapes NAME ...]
@@ -8,7 +8,7 @@ python benchmarks/shapes.py FOLDER [--shapes NAME ...]
 
 import argparse
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ class Shape:
     settings: dict
     tied: bool = True
     mix: str = "Q4_K_M"
+    outside: Shapes = field(default_factory=dict)  # more tensors that belong to no layer
 
 
 def norms(width: int, *names: str) -> Shapes:
@@ -153,12 +154,61 @@ def gpt_oss() -> Shape:
     return Shape("gpt-oss", width, vocab, [layer] * 4, settings | yarn(32.0), tied=False, mix="MXFP4")
 
 
+def deepseek4() -> Shape:
+    """V4-Flash's two kinds of compressing layer, with 32 of its 256 experts."""
+    width, inner, size, rank, vocab = 4096, 2048, 512, 1024, 129280 * 4 // 43 // 64 * 64
+
+    def shares(name: str, count: int, scales: int) -> Shapes:
+        return {f"{name}_fn": (count, 4 * width), f"{name}_base": (count,), f"{name}_scale": (scales,)}
+
+    def compressor(name: str, ratio: int, size: int) -> Shapes:
+        wide = 2 * size if ratio == 4 else size
+        parts = {"kv": (wide, width), "gate": (wide, width), "ape": (ratio, wide), "norm": (size,)}
+        return {f"{name}_compressor_{part}": shape for part, shape in parts.items()}
+
+    common = norms(width, "attn", "ffn") | norms(rank, "attn_q_a") | norms(size, "attn_kv_a")
+    common |= (
+        shares("hc_attn", 24, 3) | shares("hc_ffn", 24, 3) | experts(width, inner, 32) | ffn(width, inner, "_shexp")
+    )
+    common |= {"attn_q_a": (rank, width), "attn_q_b": (64 * size, rank), "attn_kv": (size, width), "attn_sinks": (64,)}
+    common |= {"attn_output_a": (8 * rank, 8 * size), "attn_output_b": (width, 8 * rank), "exp_probs_b.bias": (32,)}
+    indexer = compressor("indexer", 4, 128) | {"indexer.attn_q_b": (64 * 128, rank), "indexer.proj": (64, width)}
+    layers = [common | compressor("attn", 4, size) | indexer, common | compressor("attn", 128, size)] * 2
+    settings = head_settings(64, 1, size) | {
+        "attention.q_lora_rank": rank,
+        "attention.sliding_window": 128,
+        "attention.output_group_count": 8,
+        "attention.output_lora_rank": rank,
+        "attention.compress_ratios": [4, 128] * 2,
+        "attention.compress_rope_freq_base": 1.6e5,
+        "attention.indexer.head_count": 64,
+        "attention.indexer.key_length": 128,
+        "attention.indexer.top_k": 512,
+        "hyper_connection.count": 4,
+        "hyper_connection.sinkhorn_iterations": 20,
+        "hyper_connection.epsilon": 1e-6,
+        "hash_layer_count": 0,
+        "expert_count": 32,
+        "expert_used_count": 6,
+        "expert_shared_count": 1,
+        "expert_feed_forward_length": inner,
+        "expert_gating_func": 4,
+        "expert_weights_scale": 1.5,
+        "expert_weights_norm": True,
+        "swiglu_clamp_exp": 10.0,
+        "rope.freq_base": 1e4,
+        "rope.dimension_count": 64,
+    }
+    return Shape("deepseek4", width, vocab, layers, settings | yarn(16.0), False, "MXFP4", shares("output_hc", 4, 1))
+
+
 SHAPES = {
     "gemma3-1B": gemma3,
     "qwen3-0.6B": qwen3,
     "qwen35-0.8B": qwen35,
     "deepseek2-lite-6-layers": deepseek2,
     "gpt-oss-20B-4-layers": gpt_oss,
+    "deepseek4-flash-4-layers": deepseek4,
 }
 
 
@@ -175,7 +225,7 @@ def tensor(name: str, size: tuple[int, ...], mix: str, more_bits: bool) -> Tenso
     name = name if name.endswith(".bias") else f"{name}.weight"
     if len(size) == 1 and name.endswith(".weight"):
         return Tensor.of(name, np.ones(size))
-    if name.endswith((".bias", "ffn_gate_inp.weight", "conv1d.weight")):
+    if name.endswith((".bias", "ffn_gate_inp.weight", "conv1d.weight", "_fn.weight", "_ape.weight")):
         deviation = 0.5 if "conv1d" in name else DEVIATION
         return Tensor.of(name, np.random.default_rng(zlib.crc32(name.encode())).normal(0, deviation, size))
     # Rows that stay unlike each other through the layers are routed to different experts, as in a trained model.
@@ -187,6 +237,7 @@ def write(shape: Shape, path: Path) -> None:
     table, count = (shape.vocab, shape.width), len(shape.layers)
     wanted = [("token_embd", table, shape.tied), ("output_norm", (shape.width,), False)]
     wanted += [] if shape.tied else [("output", table, True)]
+    wanted += [(name, size, False) for name, size in shape.outside.items()]
     for index, layer in enumerate(shape.layers):
         for name, size in layer.items():
             more_bits = finer(index, count) and (name in ("attn_v", "attn_qkv") or name.startswith("ffn_down"))

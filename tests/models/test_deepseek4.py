@@ -17,6 +17,7 @@ from plait.errors import FileError, UnsupportedError
 from plait.formats import open_checkpoint
 from plait.models import describe
 from plait.models.mtp import mtp_from
+from plait.models.rows import unpacked
 from plait.quant.tensor import Tensor
 from tests.models.running import TOLERANCE, batch, embedded, every_row, reference, running, tokens
 from tests.models.test_mtp import GUESSES, PROMPT, after_prompt
@@ -182,6 +183,41 @@ def whole(tiny, tmp_path_factory):
 
 def test_the_publishers_names_and_settings_give_the_same_model(tiny, whole):
     assert np.array_equal(*(every_row(describe(open_checkpoint(x)), PROMPT) for x in (whole[0], tiny(NAME).folder)))
+
+
+def save_packed(source, folder):
+    """Random FP4 experts and FP8 attention, stored as DeepSeek does. Returns the tensors that they stand for."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    plain, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    packed, sizes = dict(plain), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in [name for name in plain if re.search(r"\.experts\.|attn\.w|_proj", name) and "weights_" not in name]:
+        rows, width = plain[name].shape
+        if ".experts." in name:
+            codes, block = torch.randint(16, (rows, width), generator=generator), (1, 32)
+            values = torch.cat([sizes, -sizes])[codes]
+            packed[name] = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.int8)
+        else:
+            packed[name], block = (32 * plain[name]).to(torch.float8_e4m3fn), (128, 128)
+            values = packed[name].float()
+        scales = 2.0 ** torch.randint(-6, -4, (-(-rows // block[0]), -(-width // block[1])), generator=generator)
+        packed[name.replace("weight", "scale")] = scales.to(torch.float8_e8m0fnu)
+        plain[name] = values * torch.kron(scales, torch.ones(block))[:rows, :width]
+    save_file(packed, folder / "model.safetensors")
+    scheme = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    config = json.loads((folder / "config.json").read_text()) | {"expert_dtype": "fp4", "quantization_config": scheme}
+    (folder / "config.json").write_text(json.dumps(config))
+    return plain
+
+
+def test_fp4_experts_stay_packed_and_no_weight_changes(whole, tmp_path):
+    plain = {
+        name: Tensor.of(name, x.numpy()) for name, x in save_packed(whole[0], tmp_path).items() if "tid2" not in name
+    }
+    found, expected = describe(open_checkpoint(tmp_path)), describe(changed(open_checkpoint(whole[0]), **plain))
+    for name, tensor in (found.tensors | found.skipped).items():
+        assert (tensor.layout.name == "MXFP4") == ("_exps" in name)
+        if "tid2" not in name:
+            assert np.array_equal(unpacked(tensor).floats(), expected.checkpoint.tensors[name].floats())
 
 
 def test_first_and_fed_back_drafts_match_the_reference_from_any_file(tiny, whole):
