@@ -24,6 +24,7 @@ ACTIVATIONS = {
     "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "tanh": np.tanh,
+    "signed_root": lambda x: np.sign(x) * np.sqrt(np.abs(x)),
     "softplus": lambda x: np.logaddexp(0, x),
 }
 

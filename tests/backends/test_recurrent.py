@@ -24,16 +24,16 @@ def convolution(width, taps, rng):
     return Convolve(0, rows_in(width), Tensor.of("taps", weight)), x, expected, x[1 - taps :]
 
 
-def scan(kind, heads, width, key_heads, depth, tiled, rng):
+def scan(kind, heads, width, key_heads, depth, tiled, rng, by_key=False):
     values = rng.normal(size=(ROWS, heads, width))
     queries, keys = rng.normal(size=(2, ROWS, key_heads, depth)) / depth**0.5
-    decays, strengths = rng.uniform(0.7, 1, (ROWS, heads)), rng.uniform(size=(ROWS, heads))
+    decays, strengths = rng.uniform(0.7, 1, (ROWS, heads, depth if by_key else 1)), rng.uniform(size=(ROWS, heads))
     decays[9, 0] = 0
     shared = np.arange(heads) % key_heads if tiled else np.arange(heads) // (heads // key_heads)
     state, expected = np.zeros((heads, depth, width)), []
     for row in range(ROWS):
         query, key = queries[row, shared, None], keys[row, shared, None]
-        state *= decays[row, :, None, None]
+        state *= decays[row, :, :, None]
         news = values[row, :, None] - (key @ state if kind is DeltaRule else 0)
         state += key.swapaxes(1, 2) * news * strengths[row, :, None, None]
         expected.append((query @ state).ravel())
@@ -50,6 +50,7 @@ CASES = {
     "convolution-narrow": lambda rng: convolution(40, 2, rng),
     "delta": lambda rng: scan(DeltaRule, 6, 32, 2, 32, False, rng),
     "delta-tiled-odd": lambda rng: scan(DeltaRule, 6, 12, 2, 19, True, rng),
+    "delta-by-key": lambda rng: scan(DeltaRule, 3, 32, 3, 19, False, rng, by_key=True),
     "mamba2": lambda rng: scan(Mamba2, 4, 80, 2, 16, False, rng),
 }
 

@@ -12,7 +12,7 @@ def remember_long(model):
             weight.sub_(weight.new_tensor(range(len(weight))) * 6 / len(weight))
 
 
-_DELTA = {
+DELTA = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 64,
     "linear_num_key_heads": 2,
@@ -23,8 +23,8 @@ _DELTA = {
     "rms_norm_eps": 1e-6,
 }
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
-_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 96}
-_QWEN35 = rope(mrope_section=[3, 3, 2], partial_rotary_factor=0.25) | _DELTA
+QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 96}
+_QWEN35 = rope(mrope_section=[3, 3, 2], partial_rotary_factor=0.25) | DELTA
 _MAMBA = DECODER | {
     "head_dim": 32,
     "layer_norm_epsilon": 0.01,
@@ -44,14 +44,14 @@ _NEMOTRON_EXPERTS = _EXPERTS | {
 DECODERS = {
     name: (kind, config, remember_long)
     for name, (kind, config) in {
-        "qwen3next": ("Qwen3NextForCausalLM", rope(partial_rotary_factor=0.25) | _DELTA | _QWEN_EXPERTS),
+        "qwen3next": ("Qwen3NextForCausalLM", rope(partial_rotary_factor=0.25) | DELTA | QWEN_EXPERTS),
         "qwen35": ("Qwen3_5ForConditionalGeneration", {"text_config": _QWEN35, "vision_config": _VISION}),
         "qwen35-text": ("Qwen3_5ForCausalLM", _QWEN35 | {"linear_num_key_heads": 6, "tie_word_embeddings": True}),
         "qwen35moe": (
             "Qwen3_5MoeForConditionalGeneration",
-            {"text_config": _QWEN35 | _QWEN_EXPERTS, "vision_config": _VISION},
+            {"text_config": _QWEN35 | QWEN_EXPERTS, "vision_config": _VISION},
         ),
-        "qwen35moe-text": ("Qwen3_5MoeForCausalLM", _QWEN35 | _QWEN_EXPERTS),
+        "qwen35moe-text": ("Qwen3_5MoeForCausalLM", _QWEN35 | QWEN_EXPERTS),
         "nemotron-h": ("NemotronHForCausalLM", _MAMBA | {"hybrid_override_pattern": "M-*", "mlp_bias": True}),
         "nemotron-h-moe": ("NemotronHForCausalLM", _MAMBA | _NEMOTRON_EXPERTS | {"hybrid_override_pattern": "*ME"}),
     }.items()

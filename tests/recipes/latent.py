@@ -2,7 +2,7 @@
 
 from tests.recipes import rope
 
-_SHARED = {
+LATENT = {
     "num_key_value_heads": 4,
     # llama.cpp gives the latents' norms this epsilon too, where transformers always takes 1e-6.
     "rms_norm_eps": 1e-6,
@@ -28,7 +28,7 @@ DECODERS = {
     # As V2-Lite is: no latent for the queries, and groups that play no part.
     "deepseek-v2": (
         "DeepseekV2ForCausalLM",
-        yarn(mscale=0.707, mscale_all_dim=0.707) | _SHARED | {"q_lora_rank": None},
+        yarn(mscale=0.707, mscale_all_dim=0.707) | LATENT | {"q_lora_rank": None},
     ),
-    "deepseek-v3": ("DeepseekV3ForCausalLM", yarn(mscale=1.0, mscale_all_dim=1.0) | _SHARED | {"q_lora_rank": 64}),
+    "deepseek-v3": ("DeepseekV3ForCausalLM", yarn(mscale=1.0, mscale_all_dim=1.0) | LATENT | {"q_lora_rank": 64}),
 }

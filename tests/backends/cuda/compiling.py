@@ -27,6 +27,7 @@ from plait.graph.columns import Clamp, Columns, Join
 from plait.graph.compress import Compress
 from plait.graph.experts import Blend, Chosen, ExpertLinear, Route
 from plait.graph.graph import Graph
+from plait.graph.ngrams import Tokens
 from plait.graph.recurrent import DeltaRule
 from plait.graph.shelf import Shelved, shelf, shelve
 from plait.graph.sparse import index_keys
@@ -36,6 +37,7 @@ from plait.quant.tensor import Tensor
 from tests.adapters import random_pair
 from tests.backends.ops import random_weights, rows_in
 from tests.backends.sparse import Case
+from tests.backends.test_groups import hashed, pool
 from tests.backends.test_recurrent import convolution, scan
 from tests.backends.test_streams import CASES as STREAM_CASES
 
@@ -83,8 +85,8 @@ def cases(capability, folders):
     yield Graph({"a": Expand(*common, Shrink(*common, x), x * 2), "b": Pick(*common, "token")}), FEW, F16, set()
     for node, *_ in (
         convolution(256, 4, np.random.default_rng(0)),
-        scan(DeltaRule, 2, 32, 1, 128, False, np.random.default_rng(0)),
         (Compress(0, x, x, Tensor.of("offsets", np.ones((4, 512))), True, "compressed"),),
+        scan(DeltaRule, 2, 32, 1 + routed, 128, False, np.random.default_rng(0), by_key=routed),
     ):
         yield Graph({"out": node}), FEW._replace(runs=1), F16, set()
     # One GPU gets DeepSeek V3.2's sparse attention, and the other DeepSeek 4's.
@@ -95,6 +97,8 @@ def cases(capability, folders):
         yield Graph({"out": x}, [ops.Remember(x, None, index_keys(0, 512, 128))]), FEW, F16, set()
     for case in ("mix", "shares", "listed-experts"):
         yield Graph({"out": STREAM_CASES[case](np.random.default_rng(0))[0]}), FEW, F16, {"route"}
+    grouping = {"a": pool("gated" if routed else "mean", 4, 64), "b": hashed(Q8_0, 160)[0], "c": Tokens(3, 0)}
+    yield Graph(grouping), FEW, (F16, Q8_0)[routed], set()
     for index, folder in enumerate(folders):
         graph = describe(open_checkpoint(folder)).graph()
         yield graph, FEW, F16, set()

@@ -12,6 +12,7 @@ CASES = {
     "convolution": lambda rng: convolution(150, 4, rng),
     "convolution-short": lambda rng: convolution(40, 2, rng),
     "delta-tiled-odd": lambda rng: scan(DeltaRule, 4, 4, 2, 19, True, rng),
+    "delta-by-key": lambda rng: scan(DeltaRule, 2, 4, 2, 19, False, rng, by_key=True),
     "mamba2": lambda rng: scan(Mamba2, 4, 32 if REAL else 16, 2, 16, False, rng),
 }
 if REAL:

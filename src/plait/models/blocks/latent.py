@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from plait.adapter import Floats, LowRank
+from plait.formats.settings import Settings
 from plait.graph.columns import Columns, Gate, Join
 from plait.graph.experts import ExpertLinear
 from plait.graph.ops import Activate, Attend, Node, Remember, require
@@ -55,13 +56,14 @@ def split_heads(both: Tensor, heads: int, widths: Widths) -> tuple[Tensor, Tenso
     return derived(keys, both, "[keys]", for_keys), derived(values, both, "[values]", for_values)
 
 
-def _widths(parts: Parts, rotated: int) -> Widths:
+def _widths(parts: Parts, layer: int, rotated: int) -> Widths:
     """Newer files give the remembered head's sizes under the usual keys, and the others' under keys of their own."""
     settings, key = parts.settings, "attention.key_length_mla"
     latent, newer = settings.integer("attention.kv_lora_rank", high=MAX_HEAD_WIDTH), key in settings
     whole = settings.integer(key, parts.key_width, high=MAX_HEAD_WIDTH)
     value = settings.integer("attention.value_length_mla", parts.value_width, high=MAX_HEAD_WIDTH)
-    settings.expect("attention.head_count_kv", 1, parts.heads)
+    count = "attention.head_count_kv"
+    Settings({count: parts.per_layer(count, 1)[layer]}, settings.label).expect(count, 1, parts.heads)
     require(rotated < whole, f"all {whole} columns of a head are rotated")
     # Converters differ in what they give as the values' width.
     fits = parts.key_width == latent + rotated
@@ -107,7 +109,7 @@ def latent_attention(
 
     `head_gates` is as for `attention`.
     """
-    name, heads, widths = f"blk.{layer}.attn", parts.heads, _widths(parts, rope.angles.width if rope else 0)
+    name, heads, widths = f"blk.{layer}.attn", parts.heads, _widths(parts, layer, rope.angles.width if rope else 0)
     latent, plain, rotated, value = widths
     shorten, query = _queries(parts, name, heads * (plain + rotated))
     compress = projection(parts.weights, f"{name}_kv_a_mqa", parts.width, latent + rotated)

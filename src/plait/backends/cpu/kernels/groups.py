@@ -1,5 +1,7 @@
 """Row kernels that sum up the last few rows of a sequence: pooled vectors, and hashed n-grams."""
 
+import math
+
 from plait.backends.cpu.kernel import Bytes, Floats, Int, Ints, Kernel, Row, Words
 from plait.backends.cpu.kernels import matmul, numerics
 from plait.backends.cpu.kernels.panels import format_of
@@ -21,12 +23,13 @@ def pooled(
 
     def stored(member: Index, column: Index, lanes: int) -> Value:
         row = page + (index % PAGE - (count - 1) + member) * (heads.value_page // PAGE)
-        return value_columns(k, heads.kv_type, row, column)(0, lanes)
+        return value_columns(k, heads.kv_type, row, column)(column % heads.kv_type.block, lanes)
 
     def gate(member: Index, column: Index, lanes: int) -> Value:
         return stored(member, width + column, lanes) + offsets.load(member * width + column, lanes)
 
-    for column, lanes in k.chunks(width, 32):
+    # A load must stay within a quantized block, and the gates may start in the middle of one.
+    for column, lanes in k.chunks(width, 32 if heads.kv_type.block == 1 else math.gcd(width, 32)):
         total = k.zeros(lanes)
         with k.when((index % count).equals(count - 1)):
             if kind == "gated":

@@ -1,5 +1,7 @@
 """Ops that sum up the last few rows of a sequence."""
 
+from typing import Any
+
 import numpy as np
 
 from plait.backends.cpu.kernels import groups
@@ -15,7 +17,7 @@ def _pooled(calls: Calls, node: Pooled) -> None:
     heads = Heads(1, 1, state.key_width, state.value_width, pages.kv_type, False, 1)
     kernel = calls.jit.kernel(groups.pooled, heads=heads, width=node.width, count=node.count, kind=node.kind)
     offsets = calls.weights.vector(node.offsets) if node.offsets else 0
-    arguments = (pages.keys, pages.stride, Register.INDICES, Register.RUNS, Register.PAGES, offsets, out)
+    arguments = (pages.data, pages.stride, Register.INDICES, Register.RUNS, Register.PAGES, offsets, out)
     calls.add(Call(kernel, arguments, out, Register.ROWS, gathers=True, after=calls.shared[node.memory]))
 
 
@@ -26,7 +28,7 @@ def _tokens(calls: Calls, node: Tokens) -> None:
 def _ngrams(calls: Calls, node: Ngrams) -> None:
     table = calls.weights.matrices[node.table]
     numbers = (np.array(values, np.int64) for values in (node.multipliers, node.sizes, node.offsets))
-    settings = {"width": node.table.width, "length": node.recent.width, "each": node.each}
+    settings: dict[str, Any] = {"width": node.table.width, "length": node.recent.width, "each": node.each}
     arguments = (node.recent, table.data, table.blocks, *numbers, node.end)
     calls.row(node, groups.ngrams, *arguments, layout=node.table.layout, **settings)
 

@@ -175,5 +175,5 @@ QWEN3_VL = _family(
     "qwen3vl_merger",
     Qwen3,
     *(_source_3(name, deepstack_visual_indexes=[8, 16, 24]) for name in ("qwen3_vl", "qwen3_vl_moe")),
-    *(_source_3(name, deepstack_visual_indexes=[]) for name in ("qwen3_5", "qwen3_5_moe")),
+    *(_source_3(name, deepstack_visual_indexes=[]) for name in ("qwen3_5", "qwen3_5_moe", "qwen4_exp")),
 )
