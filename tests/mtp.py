@@ -19,6 +19,8 @@ from tests.models.running import batch
 from tests.tiny import LAYERS, VOCAB, WIDTH
 
 FAMILIES = ["deepseek-v3", "glm4moe", "qwen3next", "qwen35", "qwen35moe-text", "nemotron-h-moe"]
+_INDEXED = ["deepseek-v32", "glm-dsa"]
+FAMILIES += _INDEXED
 _QWEN = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post_norm": "norm"}
 
 
@@ -39,12 +41,17 @@ def _reference(name, model, count):
     config.num_mtp_layers = count
     if name.startswith(("qwen", "nemotron")):
         config.mtp_layer_types = ["full_attention"] * count
+    if name in _INDEXED:
+        config.mtp_layer_types, config.mtp_mlp_layer_types = ["indexed_attention"] * count, ["sparse"] * count
     if name.startswith("qwen"):
         # MtpModel takes its classes from the last layer, which must have attention.
         decoder.layers = decoder.layers[:2]
     head = MtpModel(main, count)
     if name.startswith("nemotron"):
         head.layers[0].mtp_block = _TwoLayers(decoder.layers)
+    if name == "glm-dsa":
+        # Its layers also return their choices, which MtpLayer does not expect.
+        head.layers[0].mtp_block.register_forward_hook(lambda _, __, results: results[0])
     assert isinstance(head.layers[0], MtpLayer)
     generator = torch.Generator().manual_seed(0)
     for label, weight in head.layers.state_dict().items():

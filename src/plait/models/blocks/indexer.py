@@ -47,7 +47,7 @@ def indexer(
     query = projection(weights, f"{name}.attn_q_b", rank, heads * width)
     key = projection(weights, f"{name}.attn_k", parts.width, width)
     # The publishers also scale scores, which changes no choice.
-    weigh = projection(weights, f"{name}.proj", parts.width, heads)
+    weigh = projection(weights, f"{name}.proj", parts.width, heads, exact=True)
     gain, bias = (weights.vector(f"{name}.k_norm.{part}", width) for part in ("weight", "bias"))
     rotate: Block = replace(rope, head_width=width) if rope else lambda x: x
 

@@ -29,6 +29,8 @@ _HOMES = MappingProxyType(
         "gpt-oss": "gpt_oss.GPT_OSS",
         "deepseek2": "deepseek.DEEPSEEK2",
         "deepseek4": "deepseek4.DEEPSEEK4",
+        "deepseek32": "deepseek_sparse.DEEPSEEK32",
+        "glm-dsa": "deepseek_sparse.GLM_DSA",
         "qwen3next": "qwen_hybrid.QWEN3_NEXT",
         "qwen35": "qwen_hybrid.QWEN35",
         "qwen35moe": "qwen_hybrid.QWEN35_MOE",

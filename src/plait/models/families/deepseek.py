@@ -5,10 +5,11 @@ from types import MappingProxyType
 
 from plait.models import keys
 from plait.models.blocks.decoder import stacked
+from plait.models.blocks.indexer import Chooser
 from plait.models.blocks.latent import latent_attention
 from plait.models.blocks.moe import mixture
 from plait.models.blocks.norm import pre_norm, rms_norm
-from plait.models.blocks.rope import rope, yarn_magnitude
+from plait.models.blocks.rope import Rope, rope, yarn_magnitude
 from plait.models.family import Block, Family, Layer, Mtp, Network, Parts
 from plait.models.hf.experts import expert_names, translate_experts
 from plait.models.hf.further import MTP_ALIASES, numbered_on
@@ -35,7 +36,10 @@ def _feed(parts: Parts, layer: int) -> Block:
     return mixture(parts, layer, score="softmax", normalize=False, group_best=1)
 
 
-def _layers(parts: Parts) -> Callable[[int], Layer]:
+def latent_layers(
+    parts: Parts, chooser: Callable[[int, Rope], Chooser | None] = lambda layer, rope: None
+) -> Callable[[int], Layer]:
+    """`chooser` gives the indexer of a layer whose attention is sparse."""
     settings = parts.settings
     # Converters write these even for a model that has no experts.
     for key in ("leading_dense_block_count", "expert_feed_forward_length", "expert_shared_count"):
@@ -44,14 +48,19 @@ def _layers(parts: Parts) -> Callable[[int], Layer]:
     slope, scaled = 10 * settings.number(_SLOPE, 0), settings.text("rope.scaling.type", "linear") != "none"
     gain = yarn_magnitude(settings.number("rope.scaling.factor", 1), slope) ** 2 if scaled else 1.0
     rotation = rope(parts, adjacent=True, yarn_slope=0.0 if slope else 1.0)
-    return lambda i: Layer(
-        pre_norm(rms_norm(parts, f"blk.{i}.attn_norm"), latent_attention(parts, i, rotation, gain)),
-        pre_norm(rms_norm(parts, f"blk.{i}.ffn_norm"), _feed(parts, i)),
-    )
+
+    def layer(i: int) -> Layer:
+        attend = latent_attention(parts, i, rotation, gain, choose=chooser(i, rotation))
+        return Layer(
+            pre_norm(rms_norm(parts, f"blk.{i}.attn_norm"), attend),
+            pre_norm(rms_norm(parts, f"blk.{i}.ffn_norm"), _feed(parts, i)),
+        )
+
+    return layer
 
 
 def build(parts: Parts) -> Network:
-    return stacked(parts, _layers(parts))
+    return stacked(parts, latent_layers(parts))
 
 
 def _translate(draft: Draft) -> None:
@@ -94,14 +103,12 @@ def arrange(draft: Draft) -> None:
         interleave(draft)
 
 
+V3 = Source("deepseek_v3", _NAMES, translate_v3, _V3, aliases=MTP_ALIASES, further=numbered_on)
 DEEPSEEK2 = Family(
     "deepseek2",
     build,
-    (
-        Source("deepseek_v2", _NAMES, translate_v2, _V2),
-        Source("deepseek_v3", _NAMES, translate_v3, _V3, aliases=MTP_ALIASES, further=numbered_on),
-    ),
+    (Source("deepseek_v2", _NAMES, translate_v2, _V2), V3),
     arrange=arrange,
-    mtp=Mtp(_layers),
+    mtp=Mtp(latent_layers),
     notes="DeepSeek V2, V2-Lite, V3 and R1, with [latent attention](#latent-attention)",
 )
