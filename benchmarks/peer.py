@@ -33,6 +33,8 @@ class Peer:
         params = llama.llama_context_default_params()
         settings |= {"n_ctx": size, "n_seq_max": sequences, "n_threads": threads, "n_threads_batch": threads}
         settings["n_batch"] = max(params.n_batch, size)
+        # A callback among them must live as long as the context.
+        self._settings = settings
         for name, value in settings.items():
             setattr(params, name, value)
         self.context = llama.llama_init_from_model(self.model, params)
@@ -71,6 +73,12 @@ class Peer:
         raw = text.encode()
         tokens = (llama_cpp.llama_token * (len(raw) + 8))()
         return tokens[: llama_cpp.llama_tokenize(self.vocab, raw, len(raw), tokens, len(tokens), True, True)]
+
+    def truncate(self, seq: int, length: int) -> int:
+        """Keep at most `length` rows, and say how many there are."""
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), seq, length, -1)
+        self._lengths[seq] = min(self._lengths[seq], length)
+        return self._lengths[seq]
 
     def clear(self) -> None:
         if memory := llama_cpp.llama_get_memory(self.context):
