@@ -3,16 +3,16 @@
 from tests.recipes import DECODER, FIRST_MARKER, VOCAB, Seeing, rope
 from tests.recipes.llava import modest_patches
 
-_NEAR, _FAR = "sliding_attention", "full_attention"
+NEAR, FAR = "sliding_attention", "full_attention"
 _WINDOWED = DECODER | {"head_dim": 32, "sliding_window": 24}
 # llama.cpp takes Gemma's scale from the width of a head.
 _GEMMA = _WINDOWED | {"query_pre_attn_scalar": 32}
 _GEMMA2 = _GEMMA | rope() | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 10.0}
-_ROPES = {
-    _NEAR: {"rope_type": "default", "rope_theta": 100.0},
-    _FAR: {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
+ROPES = {
+    NEAR: {"rope_type": "default", "rope_theta": 100.0},
+    FAR: {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0},
 }
-_GEMMA3 = _GEMMA | {"layer_types": [_NEAR, _FAR, _NEAR], "rope_parameters": _ROPES}
+_GEMMA3 = _GEMMA | {"layer_types": [NEAR, FAR, NEAR], "rope_parameters": ROPES}
 # As in the published tower, heads are 72 wide and the feed-forward network is no whole number of Q8_0 blocks.
 _SIGLIP = {"hidden_size": 288, "intermediate_size": 112, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SEEING = {
@@ -22,24 +22,24 @@ _SEEING = {
     "mm_tokens_per_image": 36,
     "image_token_index": FIRST_MARKER,
 }
-_IMAGE_MARKERS = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+IMAGE_MARKERS = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 
 _PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.25}
 _GEMMA4 = _WINDOWED | {
     "global_head_dim": 64,
-    "rope_parameters": _ROPES | {_FAR: _PROPORTIONAL},
+    "rope_parameters": ROPES | {FAR: _PROPORTIONAL},
     "final_logit_softcapping": 10.0,
     "vocab_size_per_layer_input": VOCAB,
 }
 _SMALL = {
     "num_hidden_layers": 5,
-    "layer_types": [_NEAR, _NEAR, _FAR, _NEAR, _FAR],
+    "layer_types": [NEAR, NEAR, FAR, NEAR, FAR],
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
     "hidden_size_per_layer_input": 32,
 }
 _LARGE = {
-    "layer_types": [_NEAR, _NEAR, _FAR],
+    "layer_types": [NEAR, NEAR, FAR],
     "hidden_size_per_layer_input": 0,
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
@@ -78,7 +78,7 @@ def _norms_near_one(model):
             weight -= 1
 
 
-def _soft_scores(model):
+def soft_scores(model):
     """Gemma 4 leaves the scaling of its scores to these weights."""
     for name, weight in model.named_parameters():
         if name.endswith("q_norm.weight"):
@@ -128,17 +128,17 @@ DECODERS = {
     "gemma2": ("Gemma2ForCausalLM", _GEMMA2, _norms_near_one),
     "gemma3": ("Gemma3ForCausalLM", _GEMMA3, _norms_near_one),
     "gemma3-seeing": ("Gemma3ForConditionalGeneration", _SEEING, _norms_near_one, modest_patches),
-    "gemma4-small": ("Gemma4ForCausalLM", _GEMMA4 | _SMALL, _soft_scores),
+    "gemma4-small": ("Gemma4ForCausalLM", _GEMMA4 | _SMALL, soft_scores),
     "gemma4-experts": (
         "Gemma4ForConditionalGeneration",
         _seeing4(_LARGE | _EXPERTS, _TOWER),
-        _soft_scores,
+        soft_scores,
         _modest_tower,
     ),
     "gemma4-unified": (
         "Gemma4UnifiedForConditionalGeneration",
         _seeing4(_LARGE, _EYES | {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 140}),
-        _soft_scores,
+        soft_scores,
     ),
     "gpt-oss": ("GptOssForCausalLM", _GPT_OSS | rope("yarn", **_YARN), _reach_the_clamps),
 }
@@ -146,10 +146,10 @@ VISION = {
     "gemma3-seeing": Seeing(
         DECODERS["gemma3-seeing"],
         # Gemma has a token for each run of newlines, so a picture's own join those beside it.
-        (*_IMAGE_MARKERS.values(), "\n\n", "\n\n\n"),
+        (*IMAGE_MARKERS.values(), "\n\n", "\n\n\n"),
         _gemma3_processor,
         bidirectional=True,
-        tokenizer={"extra_special_tokens": _IMAGE_MARKERS},
+        tokenizer={"extra_special_tokens": IMAGE_MARKERS},
         peer_size=(48, 48),
     ),
     **{

@@ -84,6 +84,7 @@ class Network:
     deepstack: int = 0  # an embedding row holds this many more rows, each to be added after one of the first layers
     side: Callable[[Node], Sequence[Node]] | None = None  # from the first layer's input, a second input for each
     streams: int = 1  # the layers take this many rows side by side, which start alike. `output_norm` makes them one
+    spread: Block | None = None  # makes the streams from a row, if they do not start alike
     output_norm: Block | None = None
     hidden_before_norm: bool = False  # whether hidden states are taken before `output_norm`
     logit_scale: float = 1.0

@@ -59,7 +59,7 @@ class Trunk:
         rows, *deepstack = self.rows()
         x = self._input(rows)
         sides = network.side(x) if network.side else ()
-        x = repeated(x, network.streams)
+        x = network.spread(x) if network.spread else repeated(x, network.streams)
         for index, layer in enumerate(network.layers):
             inputs.append(mean(x, network.streams))
             if layer.mix:

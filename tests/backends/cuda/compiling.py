@@ -31,6 +31,7 @@ from plait.graph.ngrams import Tokens
 from plait.graph.recurrent import DeltaRule
 from plait.graph.shelf import Shelved, shelf, shelve
 from plait.graph.sparse import index_keys
+from plait.graph.spatial import Depthwise
 from plait.models import describe
 from plait.quant.layouts import F16, FLOATS, LAYOUTS, Q8_0
 from plait.quant.tensor import Tensor
@@ -74,6 +75,8 @@ def cases(capability, folders):
     blanked = ExpertLinear(x, stack, route, blank=True)
     yield Graph({"out": either if capability == 80 else Either(blanked, blanked, kind)}), FEW, F16, {"multiply_experts"}
     yield Graph({"out": Chosen(route, Tensor.of("scales", np.ones(16)))}), FEW, F16, set()
+    halved = Depthwise(x, Tensor.of("taps", np.ones(9 * 128)), 3, 1, 2)
+    yield Graph({"out": ops.Magnitude(halved, center=True)}), FEW, F16, set()
     kept = shelve(x, shelf(0, 512))
     yield Graph({"out": Shelved(kept)}), FEW, (F16, Q8_0)[capability == 80], set()
     gate, partner = (ops.Linear(x, random_weights(Q8_0, 4096, 512, np.random.default_rng(0))[0]) for _ in range(2))

@@ -99,5 +99,8 @@ def reference(tiny, prompt, images):
     ):
         logits = tiny.model(**inputs).logits[0]
     ids = inputs["input_ids"][0].numpy()
-    ids = np.where(ids == tiny.model.config.image_token_id, ROW, ids)
+    config = tiny.model.config
+    # Gemma 3n's encoder gives the closing marker's row too.
+    closing = [config.eoi_token_id] if config.model_type == "gemma3n" else []
+    ids = np.where(np.isin(ids, [config.image_token_id, *closing]), ROW, ids)
     return ids.tolist(), seen[0].reshape(-1, len(ids)).T.numpy(), logits

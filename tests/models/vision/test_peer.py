@@ -23,6 +23,7 @@ def test_llama_cpp_reads_a_picture_with_our_files(tiny, tmp_path, name, kind, bo
     with closing(SeeingPeer(*files, threads=1, size=1024)) as llama:
         assert np.isfinite(llama.read(f"the {llama.marker} in", image)[1]).all()
         if recipe.peer_size:
-            assert (
-                nmse(np.concatenate(llama.rows(image, seer.encoder.width)), np.concatenate(seer.rows(image))) <= bound
-            )
+            ours = np.concatenate(seer.rows(image))
+            # Gemma 3n's last row is its closing marker, which llama.cpp takes from the model's table.
+            ours = ours[:-1] if seer.family.projector == "gemma3nv" else ours
+            assert nmse(np.concatenate(llama.rows(image, seer.encoder.width)), ours) <= bound

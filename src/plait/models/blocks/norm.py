@@ -26,10 +26,14 @@ def rms_norm(parts: Parts, name: str, width: int | None = None, *, key: str = _R
     return _norm(parts, name, width or parts.width, eps, center=False)
 
 
+def unweighted_norm(width: int, eps: float) -> Block:
+    ones = Tensor.of("ones", np.ones(width))
+    return lambda x: Norm(x, ones, eps)
+
+
 def plain_norm(parts: Parts, width: int) -> Block:
     """An RMS norm with no weights."""
-    ones, eps = Tensor.of("ones", np.ones(width)), _eps(parts, _RMS_EPS, _EPS)
-    return lambda x: Norm(x, ones, eps)
+    return unweighted_norm(width, _eps(parts, _RMS_EPS, _EPS))
 
 
 def layer_norm(parts: Parts, name: str) -> Block:

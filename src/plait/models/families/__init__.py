@@ -25,6 +25,7 @@ _HOMES = MappingProxyType(
         "gpt2": "gpt2.GPT2",
         "gemma2": "gemma.GEMMA2",
         "gemma3": "gemma.GEMMA3",
+        "gemma3n": "gemma3n.GEMMA3N",
         "gemma4": "gemma4.GEMMA4",
         "gpt-oss": "gpt_oss.GPT_OSS",
         "deepseek2": "deepseek.DEEPSEEK2",

@@ -1,42 +1,17 @@
 """Gemma 4. Small models add an embedding to each layer and share keys and values; a large one has experts."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from plait.graph.columns import Columns
-from plait.graph.ops import Lookup, Node, Norm, require
+from plait.graph.ops import Node, Norm
 from plait.models import keys
 from plait.models.blocks.attention import attention, layer_heads, windows
-from plait.models.blocks.ffn import activator, feed_forward
-from plait.models.blocks.gemma import ACTIVATION, gemma_layer, gemma_network
-from plait.models.blocks.linear import projection
+from plait.models.blocks.ffn import feed_forward
+from plait.models.blocks.gemma import ACTIVATION, gemma_layer, gemma_network, input_term, key_owners, layer_inputs
 from plait.models.blocks.moe import experts, router
 from plait.models.blocks.norm import rms_norm
 from plait.models.blocks.rope import local_rope, rope
 from plait.models.family import Block, Family, Layer, Network, Parts
 from plait.models.hf.gemma4 import SOURCES
-
-
-def _layer_inputs(parts: Parts, width: int) -> Callable[[Node], Sequence[Node]]:
-    """For each layer, `width` columns that are half looked up and half computed from the input."""
-    weights, whole = parts.weights, parts.layers * width
-    tokens = weights.matrix("token_embd.weight", None, parts.width).rows
-    table = weights.matrix("per_layer_token_embd.weight", tokens, whole)
-    project = projection(weights, "per_layer_model_proj", parts.width, whole)
-    norm = rms_norm(parts, "per_layer_proj_norm", width)
-
-    def inputs(x: Node) -> list[Node]:
-        both = (norm(project(x) * parts.width**-0.5) + Lookup(table, "token_or_first", width**0.5)) * 0.5**0.5
-        return [Columns(both, first, width) for first in range(0, whole, width)]
-
-    return inputs
-
-
-def _take_input(parts: Parts, layer: int, width: int) -> Callable[[Node, Node], Node]:
-    name, activate = f"blk.{layer}", activator(parts, ACTIVATION)
-    gate = projection(parts.weights, f"{name}.inp_gate", parts.width, width)
-    back, norm = projection(parts.weights, f"{name}.proj", width, parts.width), rms_norm(parts, f"{name}.post_norm")
-    return lambda x, given: x + norm(back(activate(gate(x), given)))
 
 
 def _with_experts(parts: Parts, layer: int, dense: Block) -> Block:
@@ -63,8 +38,8 @@ def gemma4_layer(parts: Parts, layer: int, mix: Block, input_width: int = 0) -> 
     stored = parts.weights.optional_vector(f"blk.{layer}.layer_output_scale.weight", 1)
     scale = float(stored.floats()[0]) if stored else 1.0
     if input_width:
-        take = _take_input(parts, layer, input_width)
-        return built._replace(finish=lambda x, given: take(x, given) * scale)
+        term = input_term(parts, layer, input_width)
+        return built._replace(finish=lambda x, given: (x + term(x, given)) * scale)
     unscaled = built.feed
     assert unscaled
     return built._replace(feed=lambda x: unscaled(x) * scale)
@@ -75,9 +50,7 @@ def build(parts: Parts) -> Network:
     input_width = settings.integer("embedding_length_per_layer_input", 0, low=0)
     # llama.cpp's files do not say, but the models with per-layer embeddings are the ones that stay causal.
     bidirectional = settings.flag(keys.BIDIRECTIONAL_SPANS, not input_width)
-    owners = parts.layers - settings.integer("attention.shared_kv_layers", 0, low=0, high=parts.layers - 1)
-    last_owner = {window: i for i, window in enumerate(reaches[:owners])}
-    require(set(reaches) == set(last_owner), "layers share keys and values that no earlier layer of their kind has")
+    owners = key_owners(reaches, settings.integer("attention.shared_kv_layers", 0, low=0, high=parts.layers - 1))
     far, near = rope(parts), local_rope(parts, layer_heads(parts, 0, window=1).key_width)
 
     def mix(i: int, window: int | None) -> Block:
@@ -90,16 +63,18 @@ def build(parts: Parts) -> Network:
             qk_norm=True,
             value_norm=True,
             keys_as_values=not window and not any(f"blk.{i}.attn_{part}.weight" in weights for part in ("v", "qkv")),
-            shares=last_owner[window] if i >= owners else None,
+            shares=owners.get(i),
             causal=parts.causal and not (window and bidirectional),
         )
 
     layers = [gemma4_layer(parts, i, mix(i, window), input_width) for i, window in enumerate(reaches)]
     return replace(
         gemma_network(parts, layers),
-        side=_layer_inputs(parts, input_width) if input_width else None,
-        idle=[f"blk.{i}.attn_{part}." for i in range(owners, parts.layers) for part in ("k", "v", "k_norm")],
+        side=layer_inputs(parts, input_width) if input_width else None,
+        idle=[f"blk.{i}.attn_{part}." for i in owners for part in ("k", "v", "k_norm")],
     )
 
 
-GEMMA4 = Family("gemma4", build, SOURCES, notes="The text side; with per-layer embeddings or experts too")
+GEMMA4 = Family(
+    "gemma4", build, SOURCES, notes="With per-layer embeddings or experts too, and [vision](images.md#gemma-4)"
+)

@@ -33,6 +33,24 @@ _DEFAULTS = MappingProxyType(
 )
 
 
+def per_layer_names(in_a_layer: Mapping[str, str]) -> Mapping[str, str]:
+    """The names in a model with per-layer embeddings, whose layers also hold these."""
+    taking = {
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+    }
+    return MappingProxyType(
+        {
+            **GEMMA_NAMES,
+            **{f"layers.{{}}.{theirs}": f"blk.{{}}.{ours}" for theirs, ours in {**taking, **in_a_layer}.items()},
+            "embed_tokens_per_layer": "per_layer_token_embd",
+            "per_layer_model_projection": "per_layer_model_proj",
+            "per_layer_projection_norm": "per_layer_proj_norm",
+        }
+    )
+
+
 def gemma_source(
     model_type: str, translate: Callable[[Draft], None], names: Mapping[str, str] = GEMMA_NAMES, /, **defaults: Any
 ) -> Source:
@@ -42,10 +60,10 @@ def gemma_source(
     return Source(model_type, names, translate, _DEFAULTS | defaults, prefix, ignored)
 
 
-def translate_gemma(draft: Draft, period: int) -> None:
+def translate_gemma(draft: Draft, period: int, inner: int | None = None) -> None:
     """All but RoPE. Unless the config lists the layers' kinds, the last of every `period` has no window."""
     config, settings = draft.config, draft.settings
-    translate_sizes(draft)
+    translate_sizes(draft, inner)
     translate_head(draft)
     sliding = [(layer + 1) % period > 0 for layer in range(settings["block_count"])]
     settings["attention.sliding_window"] = 0

@@ -9,16 +9,19 @@ from plait.errors import UnsupportedError
 from plait.models import keys
 from plait.models.family import MAX_HEAD_WIDTH
 from plait.models.hf.experts import translate_experts
-from plait.models.hf.gemma import GEMMA_NAMES, far_rope_parameters, gemma_source, translate_gemma, translate_local_rope
+from plait.models.hf.gemma import (
+    far_rope_parameters,
+    gemma_source,
+    per_layer_names,
+    translate_gemma,
+    translate_local_rope,
+)
 from plait.models.hf.source import Draft
 from plait.quant.tensor import Tensor
 
 _IN_A_LAYER = MappingProxyType(
     {
         "layer_scalar": "layer_output_scale.weight",
-        "per_layer_input_gate": "inp_gate",
-        "per_layer_projection": "proj",
-        "post_per_layer_input_norm": "post_norm",
         "router.proj": "ffn_gate_inp",
         "router.scale": "ffn_gate_inp.scale",
         "router.per_expert_scale": "ffn_down_exps.scale",
@@ -29,15 +32,7 @@ _IN_A_LAYER = MappingProxyType(
         "post_feedforward_layernorm_2": "post_ffw_norm_2",
     }
 )
-NAMES = MappingProxyType(
-    {
-        **GEMMA_NAMES,
-        **{f"layers.{{}}.{theirs}": f"blk.{{}}.{ours}" for theirs, ours in _IN_A_LAYER.items()},
-        "embed_tokens_per_layer": "per_layer_token_embd",
-        "per_layer_model_projection": "per_layer_model_proj",
-        "per_layer_projection_norm": "per_layer_proj_norm",
-    }
-)
+NAMES = per_layer_names(_IN_A_LAYER)
 # GGUF stops a frequency by dividing it by this.
 _STOPPED = 1e30
 

@@ -17,7 +17,7 @@ from plait.graph.ops import Attend, Node, Norm, Remember, Rotate, require
 from plait.graph.state import Paged
 from plait.media.pixels import normalize, patches, resize
 from plait.models.blocks.linear import Projection, projection
-from plait.models.blocks.norm import sandwich
+from plait.models.blocks.norm import sandwich, unweighted_norm
 from plait.models.family import Block
 from plait.models.hf.source import Draft, Source
 from plait.models.rows import cut, rearranged, reorder, unpacked
@@ -47,7 +47,7 @@ class _Budgeted:
         self._most = min(places // (self.pool if pooled else 1), _PIXEL_LIMIT // self.cell**2)
         self._budget = settings.integer(_BUDGET, 280, high=self._most)
         project = projection(weights, "mm.input_projection", self.inner, None)
-        norm = _plain_norm(self.inner, settings.number("vision.attention.layer_norm_epsilon"))
+        norm = unweighted_norm(self.inner, settings.number("vision.attention.layer_norm_epsilon"))
         self.width = project.weight.rows
         self.project: Block = lambda x: project(norm(x))
 
@@ -73,11 +73,6 @@ class _Budgeted:
         across, down = unpacked(cut(self._tables, 0, max(grid))).floats()
         sums: Floats = down[: grid.rows, None] + across[: grid.columns]
         return sums.reshape(-1, self.inner)
-
-
-def _plain_norm(width: int, eps: float) -> Block:
-    ones = Tensor.of("ones", np.ones(width))
-    return lambda x: Norm(x, ones, eps)
 
 
 class _Tower(Vit):
@@ -113,7 +108,7 @@ class _Tower(Vit):
             gains = reorder(self._weights.vector(f"{name}_{part}_norm.weight", head), order[:head])
             return lambda x: Rotate(Norm(product(x), gains, self.eps), angles, head, adjacent=False)
 
-        query, key, norm = turned("q"), turned("k"), _plain_norm(head, self.eps)
+        query, key, norm = turned("q"), turned("k"), unweighted_norm(head, self.eps)
         value, output = self._product(f"{name}_v", width, width), self._product(f"{name}_out", width, width)
         memory = Paged(0, self._heads, head, head)
         return lambda x: output(Attend(query(x), Remember(key(x), norm(value(x)), memory), 1.0))
