@@ -221,11 +221,12 @@ def layout_of(name: str, width: int, mix: str, more_bits: bool) -> Blocks:
 
 def tensor(name: str, size: tuple[int, ...], mix: str, more_bits: bool) -> Tensor:
     if name.endswith("ssm_a"):
-        return Tensor.of(name, -np.geomspace(0.01, 1, *size))
+        # Ling's rates are a column, and positive.
+        return Tensor.of(name, np.geomspace(0.01, 1, size[0]).reshape(size) * (1 if size[1:] else -1))
     name = name if name.endswith(".bias") else f"{name}.weight"
     if len(size) == 1 and name.endswith(".weight"):
         return Tensor.of(name, np.ones(size))
-    if name.endswith((".bias", "ffn_gate_inp.weight", "conv1d.weight", "_fn.weight", "_ape.weight")):
+    if "conv1d" in name or name.endswith((".bias", "ffn_gate_inp.weight", "_fn.weight", "_ape.weight")):
         deviation = 0.5 if "conv1d" in name else DEVIATION
         return Tensor.of(name, np.random.default_rng(zlib.crc32(name.encode())).normal(0, deviation, size))
     # Rows that stay unlike each other through the layers are routed to different experts, as in a trained model.
@@ -235,7 +236,8 @@ def tensor(name: str, size: tuple[int, ...], mix: str, more_bits: bool) -> Tenso
 
 def write(shape: Shape, path: Path) -> None:
     table, count = (shape.vocab, shape.width), len(shape.layers)
-    wanted = [("token_embd", table, shape.tied), ("output_norm", (shape.width,), False)]
+    wanted = [("token_embd", table, shape.tied)]
+    wanted += [] if "output_hc_norm" in shape.outside else [("output_norm", (shape.width,), False)]
     wanted += [] if shape.tied else [("output", table, True)]
     wanted += [(name, size, False) for name, size in shape.outside.items()]
     for index, layer in enumerate(shape.layers):
@@ -253,15 +255,15 @@ def write(shape: Shape, path: Path) -> None:
     write_gguf(path, metadata, {made.name: made for made in tensors})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(shapes: dict, description: str) -> None:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the files go; those already there are kept")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=list(shapes))
     args = parser.parse_args()
 
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.shapes:
-        shape = SHAPES[name]()
+        shape = shapes[name]()
         path = args.folder / f"random-{name}-{shape.mix}.gguf"
         if not path.exists():
             write(shape, path)
@@ -269,4 +271,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(SHAPES, __doc__)
