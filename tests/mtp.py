@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,11 +17,19 @@ from plait.models import describe
 from plait.models.mtp import own_mtp
 from plait.quant.tensor import Tensor
 from tests.models.running import batch
-from tests.tiny import LAYERS, VOCAB, WIDTH
+from tests.tiny import HIDDEN_BEFORE_NORM, LAYERS, VOCAB, WIDTH
 
 FAMILIES = ["deepseek-v3", "glm4moe", "qwen3next", "qwen35", "qwen35moe-text", "nemotron-h-moe"]
-_INDEXED = ["deepseek-v32", "glm-dsa"]
-FAMILIES += _INDEXED
+# The kinds of attention and FFN in these families' heads.
+_KINDS = {
+    **dict.fromkeys(("deepseek-v32", "glm-dsa"), ("indexed_attention", "sparse")),
+    "hy-v3": ("full_attention", "sparse"),
+    # transformers would not rotate in a block that has no window.
+    "cohere2moe": ("sliding_attention", "sparse"),
+    "mimo2": ("sliding_attention", "dense"),
+    "step35": ("sliding_attention", "dense"),
+}
+FAMILIES += _KINDS
 _QWEN = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post_norm": "norm"}
 
 
@@ -41,8 +50,13 @@ def _reference(name, model, count):
     config.num_mtp_layers = count
     if name.startswith(("qwen", "nemotron")):
         config.mtp_layer_types = ["full_attention"] * count
-    if name in _INDEXED:
-        config.mtp_layer_types, config.mtp_mlp_layer_types = ["indexed_attention"] * count, ["sparse"] * count
+    if name in _KINDS:
+        config.mtp_layer_types, config.mtp_mlp_layer_types = ([kind] * count for kind in _KINDS[name])
+    if name == "cohere2moe":
+        config.sliding_window = config.max_position_embeddings
+    if name == "step35":
+        heads = {"num_attention_heads": config.num_sliding_attention_heads}
+        config.mtp_per_layer_config, config.swiglu_limits_shared = dict.fromkeys(range(count), heads), None
     if name.startswith("qwen"):
         # MtpModel takes its classes from the last layer, which must have attention.
         decoder.layers = decoder.layers[:2]
@@ -52,6 +66,10 @@ def _reference(name, model, count):
     if name == "glm-dsa":
         # Its layers also return their choices, which MtpLayer does not expect.
         head.layers[0].mtp_block.register_forward_hook(lambda _, __, results: results[0])
+    if name == "cohere2moe":
+        # MtpLayer asks for an RMS norm's epsilon.
+        for norm in (module for label, module in head.layers.named_modules() if label.endswith("norm")):
+            norm.variance_epsilon = config.layer_norm_eps
     assert isinstance(head.layers[0], MtpLayer)
     generator = torch.Generator().manual_seed(0)
     for label, weight in head.layers.state_dict().items():
@@ -69,7 +87,11 @@ def _published(name, label):
     if name.startswith("nemotron"):
         own = {"mtp_block": rest.removeprefix("pair."), "post_norm": f"1.final_layernorm.{rest}"}
         return "mtp.layers." + own.get(module, f"0.{module}.{rest}")
-    own = {"mtp_block": rest, "post_norm": f"shared_head.norm.{rest}"}
+    if name == "mimo2":
+        own = {"mtp_block": rest.replace("post_attention", "pre_mlp"), "post_norm": f"final_layernorm.{rest}"}
+        return f"model.mtp.layers.{number}." + own.get(module, f"{module}.{rest}")
+    last = {"hy-v3": "final_layernorm", "step35": "transformer.shared_head.norm"}.get(name, "shared_head.norm")
+    own = {"mtp_block": rest, "post_norm": f"{last}.{rest}"}
     return f"model.layers.{LAYERS + int(number)}." + own.get(module, f"{module}.{rest}")
 
 
@@ -79,12 +101,18 @@ class Headed:
     def __init__(self, name, plain, folder, count=1):
         self.plain, self.folder, self.model = plain, folder, plain.model
         self.reference = _reference(name, plain.model, count)
+        # Where hidden states are taken before the last norm, so are the head's.
+        self.early = name in HIDDEN_BEFORE_NORM
         shutil.copytree(plain.folder, folder, dirs_exist_ok=True)
         self.tensors = {_published(name, label): x for label, x in self.reference.layers.state_dict().items()}
         save_file(load_file(folder / "model.safetensors") | self.tensors, folder / "model.safetensors")
         if not name.startswith("qwen"):
             config = json.loads((folder / "config.json").read_text())
-            (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": count}))
+            text = config.get("text_config", config)
+            text["num_nextn_predict_layers"] = count
+            if name == "step35":
+                text["layer_types"] += ["sliding_attention"] * count
+            (folder / "config.json").write_text(json.dumps(config))
         self.description = with_own_head(open_checkpoint(folder))
 
     def drafts(self, rows, known, positions=None):
@@ -92,14 +120,24 @@ class Headed:
         rows, head = torch.tensor(rows)[None], self.reference
         positions = torch.arange(rows.shape[1])[None] if positions is None else torch.tensor(positions.T[:, None])
         inputs = {"inputs_embeds": rows[:, :known], "position_ids": positions[..., :known]}
-        states, logits = self.model.get_decoder()(**inputs).last_hidden_state, []
+        decoder, logits = self.model.get_decoder(), []
+        states = self._state(decoder.layers[-1], partial(decoder, **inputs))[0]
         for draft in range(rows.shape[1] - known):
             block = min(draft, len(head.layers) - 1)
             seen = slice(block + 1, known + draft + 1)
-            found = head.forward_layer(block, states, positions[..., seen], None, inputs_embeds=rows[:, seen])
-            logits.append(head.shared_head(found[0, -1]).numpy())
+            run = partial(head.forward_layer, block, states, positions[..., seen], None, inputs_embeds=rows[:, seen])
+            found, normed = self._state(head.layers[block].mtp_block, run)
+            logits.append(head.shared_head(normed[0, -1]).numpy() * getattr(self.model, "logit_scale", 1))
             states = found if block + 1 < len(head.layers) else torch.cat([states, found[:, -1:]], dim=1)
         return np.array(logits)
+
+    def _state(self, last_layer, run):
+        """The state that is passed on, and the normed one."""
+        before = []
+        with last_layer.register_forward_hook(lambda _, __, rows: before.append(rows)):
+            normed = run()
+        normed = getattr(normed, "last_hidden_state", normed)
+        return before[0] if self.early else normed, normed
 
 
 def drafted(context, guesses, seq=0):

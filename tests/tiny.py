@@ -22,9 +22,9 @@ CHATML = (
 )
 
 _MODULES = [import_module(f"tests.recipes.{module.name}") for module in iter_modules(recipes.__path__)]
-DECODERS, EMBEDDERS, RERANKERS, SEEDS, VISION, MASKED, STAND_INS = (
+DECODERS, EMBEDDERS, RERANKERS, SEEDS, VISION, MASKED, STAND_INS, VARIANTS = (
     {name: recipe for module in _MODULES for name, recipe in getattr(module, kind, {}).items()}
-    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS", "SEEDS", "VISION", "MASKED", "STAND_INS")
+    for kind in ("DECODERS", "EMBEDDERS", "RERANKERS", "SEEDS", "VISION", "MASKED", "STAND_INS", "VARIANTS")
 )
 DIFFERENT_THERE, HIDDEN_BEFORE_NORM = (
     {name for module in _MODULES for name in getattr(module, kind, ())}
@@ -80,7 +80,7 @@ def save_tiny(name, folder, *, dtype="float32", seed=None, max_shard_size="1GB",
     import transformers
 
     transformers.logging.disable_progress_bar()
-    class_name, settings, *adjustments = VISION[name].model if name in VISION else RECIPES[name]
+    class_name, settings, *adjustments = VISION[name].model if name in VISION else (RECIPES | VARIANTS)[name]
     kind = resolve_name(class_name) if ":" in class_name else getattr(transformers, class_name)
     model = kind(kind.config_class(**copy.deepcopy(settings | config), attn_implementation="eager")).eval()
     weights = randomise(model, SEEDS.get(name, 0) if seed is None else seed)

@@ -11,7 +11,7 @@ from plait.formats import open_checkpoint
 from plait.models import describe
 from plait.models.families import FAMILIES
 from tests.models.running import TOLERANCE, batch, every_row, reference, running, tokens
-from tests.tiny import DECODERS, HIDDEN_BEFORE_NORM, LAYERS, MASKED, RECIPES, STAND_INS, WIDTH, nmse
+from tests.tiny import DECODERS, HIDDEN_BEFORE_NORM, LAYERS, MASKED, RECIPES, STAND_INS, VARIANTS, WIDTH, nmse
 
 # Longer than any recipe's window, and than two pages.
 ROWS = 75
@@ -21,7 +21,7 @@ recipes = pytest.mark.parametrize("name", RECIPES)
 
 def test_every_registered_kind_of_checkpoint_has_a_recipe(tiny):
     registered = {(name, source.model_type) for name, family in FAMILIES.items() for source in family.sources}
-    covered = {(tiny(name).description.architecture, tiny(name).model.config.model_type) for name in RECIPES}
+    covered = {(tiny(name).description.architecture, tiny(name).model.config.model_type) for name in RECIPES | VARIANTS}
     assert covered == registered
 
 

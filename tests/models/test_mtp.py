@@ -49,7 +49,7 @@ def head_alone(source, path, keep=()):
     return path
 
 
-@pytest.mark.parametrize(("name", "count"), [*((name, 1) for name in FAMILIES), ("glm4moe", 3)])
+@pytest.mark.parametrize(("name", "count"), [*((name, 1) for name in FAMILIES), ("glm4moe", 3), ("step35", 3)])
 def test_first_and_fed_back_drafts_match_transformers(headed, name, count):
     model = headed(name, count)
     expected = model.drafts(embedded(model.model, PROMPT + GUESSES), len(PROMPT))

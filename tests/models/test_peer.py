@@ -6,7 +6,7 @@ import pytest
 
 from plait.convert import convert
 from tests.models.running import TOLERANCE, every_row, reference, tokens
-from tests.tiny import DECODERS, DIFFERENT_THERE, EMBEDDERS, RERANKERS, WIDTH, nmse
+from tests.tiny import DECODERS, DIFFERENT_THERE, EMBEDDERS, RERANKERS, VARIANTS, WIDTH, nmse
 
 pytestmark = pytest.mark.peer
 
@@ -17,7 +17,7 @@ def peer(path, **settings):
     return closing(Peer(path, threads=1, size=256, **settings))
 
 
-@pytest.mark.parametrize("name", [name for name in DECODERS if name not in DIFFERENT_THERE])
+@pytest.mark.parametrize("name", [name for name in DECODERS | VARIANTS if name not in DIFFERENT_THERE])
 def test_logits(tiny, name):
     ids = tokens(75)
     with peer(tiny(name).gguf) as llama:

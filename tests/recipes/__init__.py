@@ -2,6 +2,7 @@
 
 - DECODERS, EMBEDDERS, RERANKERS: name -> the class in transformers, its config and, if the random weights need
   adjusting, a function of the model. Where transformers has none, "module:Class" names a stand-in.
+- VARIANTS: as DECODERS, for another `model_type` or setting of a family. Only their logits are checked, which is quick.
 - DIFFERENT_THERE: the names of the recipes for which llama.cpp departs from transformers.
 - SEEDS: name -> the seed of its weights, where 0 leaves two experts so nearly tied for some row that rounding keys
   to F16 changes the router's choice.

@@ -3,7 +3,7 @@
 from tests.recipes import LAYERS, VOCAB, WIDTH, rope
 
 _NO_PAD = {"pad_token_id": None}
-_GRANITE = rope() | {
+GRANITE = rope() | {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.1,
     "residual_multiplier": 0.6,
@@ -38,10 +38,10 @@ DECODERS = {
     # llama.cpp expects certain tokens of any model whose name has "phi3" in it.
     "phi": ("Phi3ForCausalLM", _LONG_ROPE | _NO_PAD | _LENGTHS),
     "smollm3": ("SmolLM3ForCausalLM", rope() | _NO_PAD | {"num_hidden_layers": 4}),
-    "granite": ("GraniteForCausalLM", _GRANITE),
+    "granite": ("GraniteForCausalLM", GRANITE),
     "glm4": ("Glm4ForCausalLM", rope() | _NO_PAD | {"head_dim": 32}),
     "gpt2": ("GPT2LMHeadModel", _GPT2 | {"layer_norm_epsilon": 0.01, "bos_token_id": 2, "eos_token_id": 2}),
-    "granitemoe": ("GraniteMoeForCausalLM", _GRANITE | _EXPERTS),
+    "granitemoe": ("GraniteMoeForCausalLM", GRANITE | _EXPERTS),
     "mixtral": ("MixtralForCausalLM", rope() | _EXPERTS),
     "qwen3moe": ("Qwen3MoeForCausalLM", rope() | _QWEN3_MOE),
     "glm4moe": ("Glm4MoeForCausalLM", rope() | _GLM4_MOE),

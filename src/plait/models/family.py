@@ -100,11 +100,12 @@ class Network:
 class Mtp(NamedTuple):
     """What a family says of its MTP heads. `layers` makes a block, given its number; models/mtp.py does the rest.
 
-    The others are for a state that is wider than a row. Each replaces one usual step of the block with that number.
+    Each of the others replaces one usual step of the block with that number.
     """
 
     layers: Callable[[Parts], Callable[[int], Layer]]
     hnorm: Callable[[Parts, str], Block] | None = None  # given its tensor's name
+    norm: Callable[[Parts, str], Block] | None = None  # the same for all of its own norms, if they are not RMS norms
     conclude: Callable[[Parts, int], Block] | None = None  # in place of the last norm
     outside: tuple[
         str, ...

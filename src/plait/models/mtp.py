@@ -63,13 +63,17 @@ def _block(parts: Parts, mtp: Mtp, layer: Layer, number: int, trunk: Trunk, stat
     def has(part: str) -> bool:
         return f"{name}.{part}.weight" in weights
 
-    enorm, fuse = rms_norm(parts, f"{name}.enorm"), _concatenation(parts, number)
-    norm = rms_norm(parts, f"{name}.shared_head_norm") if has("shared_head_norm") else trunk.network.output_norm
+    make_norm = mtp.norm or rms_norm
+    enorm, fuse = make_norm(parts, f"{name}.enorm"), _concatenation(parts, number)
+    own = [
+        last for last in (f"{name}.shared_head_norm", f"blk.{number}.layer_output_norm") if f"{last}.weight" in weights
+    ]
+    norm = make_norm(parts, own[0]) if own else trunk.network.output_norm
     conclude = mtp.conclude(parts, number) if mtp.conclude else norm or (lambda x: x)
     table = weights.matrix(f"{name}.embed_tokens.weight", vocabulary, parts.width) if has("embed_tokens") else None
     output = trunk.head
     if has("shared_head_head"):
-        output = projection(weights, f"{name}.shared_head_head", parts.width, vocabulary)
+        output = trunk.scoring(projection(weights, f"{name}.shared_head_head", parts.width, vocabulary))
     assert output is not None
     early = trunk.network.hidden_before_norm
 
@@ -82,7 +86,7 @@ def _block(parts: Parts, mtp: Mtp, layer: Layer, number: int, trunk: Trunk, stat
     def logits(state: Node) -> Node:
         return output(conclude(Crop(state)) if early else Crop(state))
 
-    hnorm = (mtp.hnorm or rms_norm)(parts, f"{name}.hnorm")
+    hnorm = (mtp.hnorm or make_norm)(parts, f"{name}.hnorm")
     return _Block(shelf(number, state_width), hnorm, trunk.rows(table)[0] if table else None, run, logits)
 
 

@@ -25,7 +25,11 @@ class Trunk:
         if self.generates or untied:
             weight = parts.weights.matrix("output.weight", self.table.rows, parts.width) if untied else self.table
             bias = parts.weights.optional_vector("output.bias", self.table.rows)
-            self.head = lambda x: capped(Linear(x, weight, bias) * network.logit_scale, network.logit_cap)
+            self.head = self.scoring(lambda x: Linear(x, weight, bias))
+
+    def scoring(self, product: Block) -> Block:
+        """A head's product, with the model's scale and cap."""
+        return lambda x: capped(product(x) * self.network.logit_scale, self.network.logit_cap)
 
     def rows(self, table: Tensor | None = None) -> list[Node]:
         """The input rows, and then what deepstack adds to them, which is zero for tokens."""

@@ -59,6 +59,8 @@ def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_t
     x = rows_in(sum(widths))
     queries, keys, values = (columns.Columns(x, sum(widths[:i]), n) if n else None for i, n in enumerate(widths))
     extras = (2.0, Tensor.of("sinks", 2 * normal(group * state.heads)), group == 7, group == 2) if state.window else ()
+    # One case's window does not slide.
+    extras += (None, 0, True) if group == 4 else ()
     graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5, *extras)})
     long, short = [6, 1, 3], [5]
     steps = [

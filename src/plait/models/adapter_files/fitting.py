@@ -15,7 +15,8 @@ from plait.quant.tensor import Tensor
 
 TABLE, HEAD = "token_embd.weight", "output.weight"
 _FUSED = MappingProxyType(
-    {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
+    {f"ffn_gate_up{kind}": (f"ffn_gate{kind}", f"ffn_up{kind}") for kind in ("", "_exps", "_shexp")}
+    | {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
 )
 
 
@@ -67,7 +68,10 @@ def _regrouped(name: str, pair: LowRank, model: Description) -> Iterator[tuple[s
         return ((f"{block}.{part}.weight", replace(pair, b=b)) for part, b in zip(parts, pieces, strict=True))
 
     fused = next((whole for whole, parts in _FUSED.items() if kind in parts), "")
-    if kind in _FUSED and all(apart := [stored(part) for part in _FUSED[kind]]):
+    if kind.endswith("_shexp") and not stored("ffn_gate_inp"):
+        # A shared expert with no routed ones beside it is stored as the plain FFN.
+        yield from fitted({name.replace("_shexp", ""): pair}, model).items()
+    elif kind in _FUSED and all(apart := [stored(part) for part in _FUSED[kind]]):
         ends = np.cumsum([tensor.shape[-2] for tensor in apart[:-1] if tensor])
         yield from parted(_FUSED[kind], np.split(pair.b, ends, axis=-2))
     elif whole := stored(fused):

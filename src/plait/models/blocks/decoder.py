@@ -54,7 +54,7 @@ def decoder_layers(
     spans = windows(parts)
 
     def mix(layer: int) -> Block:
-        if recurrent and not parts.per_layer("attention.head_count_kv")[layer]:
+        if recurrent and not parts.per_layer("attention.head_count_kv", parts.heads)[layer]:
             return recurrent(parts, layer)
         return attention(parts, layer, rope=ropes[layer], window=spans[layer], **options)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 
-from plait.graph.columns import Gate
+from plait.graph.columns import Columns, Gate
 from plait.graph.experts import Blend, ExpertLinear, Route, Score
 from plait.graph.ops import Activate, Node
 from plait.models.blocks.ffn import Glu, activator, feed_forward
@@ -69,9 +69,18 @@ class _Stack:
 
 
 def experts(
-    parts: Parts, layer: int, activation: str | Glu = "silu", *, gated: bool = True, width: int | None = None
+    parts: Parts,
+    layer: int,
+    activation: str | Glu = "silu",
+    *,
+    gated: bool = True,
+    width: int | None = None,
+    weigh_input: bool = False,
 ) -> Callable[[Node, Route], Node]:
-    """The weighted sum of the chosen experts' FFNs. `width` is for experts that are narrower than the model."""
+    """The weighted sum of the chosen experts' FFNs. `width` is for experts that are narrower than the model.
+
+    With `weigh_input`, a weight multiplies its expert's input, in place of its result.
+    """
     weights, count, width = parts.weights, _count(parts), width or parts.width
     # Older files give the experts' width as the dense one.
     key = "expert_feed_forward_length" if "expert_feed_forward_length" in parts.settings else "feed_forward_length"
@@ -91,7 +100,15 @@ def experts(
         gate, up = both.outputs(0, inner), both.outputs(inner, inner)
     else:
         gate, up = stack("gate", width, inner), stack("up", width, inner)
-    return lambda x, route: Blend(down(activate(gate(x, route), up(x, route)), route), route)
+
+    def blended(x: Node, route: Route) -> Node:
+        opening = gate(x, route)
+        if weigh_input:
+            # All but the gate is linear, so up's share of the weight may as well come last.
+            opening = Gate(opening, Columns(route, 0, route.slots))
+        return Blend(down(activate(opening, up(x, route)), route), route)
+
+    return blended
 
 
 def _narrowed(

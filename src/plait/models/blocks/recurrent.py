@@ -44,8 +44,8 @@ def _sizes(parts: Parts) -> _Sizes:
     return _Sizes(heads, values, key_heads, settings.integer("ssm.state_size", high=MAX_HEAD_WIDTH))
 
 
-def convolution_taps(parts: Parts) -> int:
-    return parts.settings.integer("ssm.conv_kernel", low=2, high=_MAX_TAPS)
+def convolution_taps(parts: Parts, key: str = "ssm.conv_kernel") -> int:
+    return parts.settings.integer(key, low=2, high=_MAX_TAPS)
 
 
 def unit_lengths(size: int) -> Callable[[Node, Node], tuple[Node, Node]]:

@@ -15,6 +15,7 @@ from plait.quant.tensor import Tensor
 
 Floats = NDArray[np.float64]
 AxisLayout = Literal["sectioned", "interleaved"]
+ROPE_PATTERN = "attention.rope_pattern"
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,13 @@ def _rotated_width(settings: Settings, key: str, usual: int, head_width: int, ti
     if (width := settings.integer(key, usual, high=times * head_width)) % (2 * times):
         settings.malformed(key, "even" if times == 1 else f"a multiple of {2 * times}", width)
     return width // times
+
+
+def rotating_layers(parts: Parts, period: int) -> list[int]:
+    """A flag for each layer. Unless the file lists them, the last of every `period` has no positions."""
+    if ROPE_PATTERN in parts.settings:
+        return parts.per_layer(ROPE_PATTERN)
+    return [not period or (layer + 1) % period > 0 for layer in range(parts.layers)]
 
 
 def local_rope(parts: Parts, head_width: int, rotated: int | None = None) -> Rope:

@@ -10,6 +10,8 @@ from plait.models.family import Family
 _HOMES = MappingProxyType(
     {
         "llama": "llama.LLAMA",
+        "llama4": "llama4.LLAMA4",
+        "mistral3": "mistral3.MISTRAL3",
         "qwen2": "qwen.QWEN2",
         "qwen3": "qwen.QWEN3",
         "qwen3moe": "qwen.QWEN3_MOE",
@@ -20,6 +22,13 @@ _HOMES = MappingProxyType(
         "smollm3": "smollm3.SMOLLM3",
         "granite": "granite.GRANITE",
         "granitemoe": "granite.GRANITE_MOE",
+        "granitehybrid": "granite.GRANITE_HYBRID",
+        "lfm2": "lfm2.LFM2",
+        "lfm2moe": "lfm2.LFM2_MOE",
+        "hy_v3": "hunyuan.HY_V3",
+        "cohere2moe": "cohere.COHERE2_MOE",
+        "mimo2": "mimo.MIMO2",
+        "step35": "step.STEP35",
         "glm4": "glm.GLM4",
         "glm4moe": "glm.GLM4_MOE",
         "gpt2": "gpt2.GPT2",

@@ -53,20 +53,20 @@ def translate_mixtral(draft: Draft) -> None:
 
 
 _LLAMA = Source("llama", DECODER_NAMES, translate_decoder, DEFAULTS)
-_MISTRAL = Source("mistral", DECODER_NAMES, translate_mistral, {"rope_theta": 10_000, "sliding_window": 4096})
+MISTRAL = Source("mistral", DECODER_NAMES, translate_mistral, {"rope_theta": 10_000, "sliding_window": 4096})
 LLAMA = Family(
     "llama",
     build,
     (
         _LLAMA,
-        _MISTRAL,
+        MISTRAL,
         Source("mixtral", _MIXTRAL_NAMES, translate_mixtral, {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
         *(
             Source(name, DECODER_NAMES, translate_decoder, DEFAULTS, *_IDEFICS3_TEXT)
             for name in ("idefics3", "smolvlm")
         ),
         inside_llava(_LLAMA),
-        inside_llava(_MISTRAL),
+        inside_llava(MISTRAL),
     ),
     arrange=arrange,
     notes="Biases; Mistral's sliding window; Mixtral's experts",

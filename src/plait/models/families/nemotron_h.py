@@ -1,12 +1,10 @@
 """Nemotron-H and Nemotron 3: each layer is Mamba2, attention without positions, an FFN or a mixture of experts."""
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from types import MappingProxyType
 
-from plait.errors import UnsupportedError
 from plait.formats.settings import Settings
 from plait.models.blocks.attention import attention
 from plait.models.blocks.ffn import feed_forward
@@ -15,7 +13,7 @@ from plait.models.blocks.norm import pre_norm, rms_norm
 from plait.models.blocks.recurrent import mamba2
 from plait.models.family import MAX_LAYERS, Block, Family, Layer, Mtp, Network, Parts
 from plait.models.hf.experts import expert_names, translate_experts
-from plait.models.hf.recurrent import fold, recurrent_names, translate_recurrent
+from plait.models.hf.recurrent import recurrent_names, translate_attending, translate_mamba2
 from plait.models.hf.shared import translate_head, translate_sizes
 from plait.models.hf.source import Draft, Source
 
@@ -78,9 +76,6 @@ def translate(draft: Draft) -> None:
     config.expect("mlp_hidden_act", "relu2")
     config.expect("mamba_hidden_act", "silu", "swish")
     config.expect("sliding_window", 0)
-    # transformers spells infinity as an object.
-    if config.get("time_step_limit", [0, math.inf]) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
-        raise UnsupportedError(f"{config.label}time_step_limit is not supported, other than 0 to infinity")
     translate_sizes(draft)
     translate_head(draft)
     widths = {"-": settings["feed_forward_length"]}
@@ -92,20 +87,17 @@ def translate(draft: Draft) -> None:
             settings["moe_latent_size"] = config.integer("moe_latent_size")
     settings["block_count"] = len(pattern)
     settings["feed_forward_length"] = [widths.get(kind, 0) for kind in pattern]
-    settings["attention.head_count_kv"] = [settings["attention.head_count_kv"] * (kind == "*") for kind in pattern]
+    translate_attending(draft, [kind == "*" for kind in pattern])
     for key in ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"):
         settings[key] = config.number("layer_norm_epsilon", 1e-5)
-    heads, groups = config.integer("mamba_num_heads", 128), config.integer("n_groups", 8)
-    translate_recurrent(
+    translate_mamba2(
         draft,
-        heads=heads,
+        heads=config.integer("mamba_num_heads", 128),
         head_width=config.integer("mamba_head_dim", 64),
-        key_heads=groups,
+        groups=config.integer("n_groups", 8),
         key_width=config.integer("ssm_state_size", 128),
         taps=config.integer("conv_kernel", 4),
     )
-    for kind, rows in (("ssm_a", heads), ("ssm_d", heads), ("ssm_norm.weight", groups)):
-        fold(draft, kind, rows)
 
 
 def _sources(*, experts: bool) -> tuple[Source, ...]:

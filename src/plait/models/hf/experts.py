@@ -42,10 +42,14 @@ def translate_experts(draft: Draft) -> None:
         settings["expert_weights_scale"] = config.positive("routed_scaling_factor")
     if "norm_topk_prob" in config:
         settings["expert_weights_norm"] = config.flag("norm_topk_prob", True)
+    part_gate_and_up(draft, "_exps")
+
+
+def part_gate_and_up(draft: Draft, suffix: str) -> None:
     for name, both in list(draft.tensors.items()):
         # A shape that does not fit is refused when the model is built.
-        if name.endswith(".ffn_gate_up_exps.weight") and len(both.shape) == 3 and both.shape[1] % 2 == 0:
+        if name.endswith(f".ffn_gate_up{suffix}.weight") and len(both.shape) in (2, 3) and both.shape[-2] % 2 == 0:
             del draft.tensors[name]
             for index, part in enumerate(("gate", "up")):
-                half, target = both.shape[1] // 2, name.replace("gate_up", part)
+                half, target = both.shape[-2] // 2, name.replace("gate_up", part)
                 draft.add(target, cut(both, index * half, half))

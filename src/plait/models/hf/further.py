@@ -21,6 +21,11 @@ def numbered_on(name: str, config: Settings) -> str | None:
     return name if 0 <= int(number) - config.integer("num_hidden_layers") < count else None
 
 
+def further_blocks(draft: Draft) -> int:
+    """How many the checkpoint holds, which its config may not say."""
+    return sum(name.endswith(".nextn.eh_proj.weight") for name in draft.tensors)
+
+
 def translate_further(draft: Draft, count: int) -> None:
     """A count that is listed for each layer is the largest of the trunk's in these blocks, and a flag is off.
 

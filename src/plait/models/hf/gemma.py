@@ -74,12 +74,16 @@ def translate_gemma(draft: Draft, period: int, inner: int | None = None) -> None
         settings["hidden_activation"] = named
 
 
-def translate_local_rope(draft: Draft) -> None:
-    """The layers with a window have a base of their own, and no scaling."""
+def translate_local_rope(draft: Draft, *, partial: float | None = None) -> None:
+    """The layers with a window have a base of their own, and no scaling. See `translate_rope` for `partial`."""
     config = draft.config
     near = config.section("rope_parameters").section("sliding_attention")
     near.expect("rope_type", "default")
-    near.expect("partial_rotary_factor", 1)
+    if partial is None:
+        near.expect("partial_rotary_factor", 1)
+    else:
+        share = near.positive("partial_rotary_factor", config.positive("partial_rotary_factor", partial))
+        draft.settings["rope.dimension_count_swa"] = int(draft.settings["attention.key_length"] * min(share, 1))
     draft.settings["rope.freq_base_swa"] = near.number("rope_theta", config.number("rope_local_base_freq", 10_000))
 
 

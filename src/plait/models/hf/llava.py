@@ -1,7 +1,9 @@
 """LLaVA's checkpoints, whose text side is a model of another family."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
+from typing import Any
 
 from plait.formats.settings import Settings
 from plait.models.hf.source import Source
@@ -17,6 +19,20 @@ _DEFAULTS = MappingProxyType(
 )
 
 
+def text_side(
+    text: Source, model_type: str, defaults: Mapping[str, Any], applies: Callable[[Settings], bool]
+) -> Source:
+    """The source that reads `text` from a checkpoint that is laid out as LLaVA's are."""
+    return replace(
+        text,
+        model_type=model_type,
+        defaults={**defaults, **text.defaults},
+        prefix=r"(model\.)?(language_model\.)?(model\.)?",
+        ignored=rf"(vision_tower|multi_modal_projector)\..*|{text.ignored}",
+        applies=applies,
+    )
+
+
 def inside_llava(text: Source) -> Source:
     """The source that reads `text` from a LLaVA checkpoint."""
     defaults = _DEFAULTS[text.model_type]
@@ -24,11 +40,4 @@ def inside_llava(text: Source) -> Source:
     def applies(config: Settings) -> bool:
         return config.section("text_config").choice("model_type", _DEFAULTS, "llama") is defaults
 
-    return replace(
-        text,
-        model_type="llava",
-        defaults={**defaults, **text.defaults},
-        prefix=r"(model\.)?(language_model\.)?(model\.)?",
-        ignored=rf"(vision_tower|multi_modal_projector)\..*|{text.ignored}",
-        applies=applies,
-    )
+    return text_side(text, "llava", defaults, applies)

@@ -1,7 +1,7 @@
 """The names and tensors of recurrent layers. A shape that does not fit is left alone, to be refused later."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -60,8 +60,28 @@ def translate_recurrent(
         }
     )
     translate_rates(draft)
-    for name, tensor in _every(draft, "ssm_conv1d.weight"):
+    flatten_convolutions(draft, "ssm_conv1d.weight")
+
+
+def flatten_convolutions(draft: Draft, kind: str) -> None:
+    for name, tensor in _every(draft, kind):
         draft.tensors[name] = replace(tensor, shape=(tensor.rows, tensor.width))
+
+
+def translate_attending(draft: Draft, attending: Sequence[bool]) -> None:
+    """GGUF tells the other layers by their having no key heads."""
+    heads = draft.settings["attention.head_count_kv"]
+    draft.settings["attention.head_count_kv"] = [heads * attends for attends in attending]
+
+
+def translate_mamba2(draft: Draft, *, heads: int, head_width: int, groups: int, key_width: int, taps: int) -> None:
+    config = draft.config
+    # transformers spells infinity as an object.
+    if config.get("time_step_limit", [0, math.inf]) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+        raise UnsupportedError(f"{config.label}time_step_limit is not supported, other than 0 to infinity")
+    translate_recurrent(draft, heads=heads, head_width=head_width, key_heads=groups, key_width=key_width, taps=taps)
+    for kind, rows in (("ssm_a", heads), ("ssm_d", heads), ("ssm_norm.weight", groups)):
+        fold(draft, kind, rows)
 
 
 def fold(draft: Draft, kind: str, rows: int) -> None:

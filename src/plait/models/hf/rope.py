@@ -6,7 +6,7 @@ import numpy as np
 
 from plait.formats.settings import Settings
 from plait.models import keys
-from plait.models.blocks.rope import base_frequencies, yarn_magnitude
+from plait.models.blocks.rope import ROPE_PATTERN, base_frequencies, yarn_magnitude
 from plait.models.hf.source import Draft
 from plait.quant.tensor import Tensor
 
@@ -86,6 +86,17 @@ def translate_rope(draft: Draft, parameters: Settings | None = None, *, partial:
         "llama3": _llama3,
     }
     parameters.choice("rope_type" if "rope_type" in parameters else "type", scalings, "default")(draft, parameters)
+
+
+def translate_rotating(draft: Draft) -> list[bool]:
+    """Which layers have positions. Despite its name, `no_rope_layers` has a 1 for each that does."""
+    config, layers = draft.config, draft.settings["block_count"]
+    period = config.integer("no_rope_layer_interval", 4)
+    flags = config.items("no_rope_layers", int, []) or [(layer + 1) % period for layer in range(layers)]
+    if len(flags) < layers:
+        config.malformed("no_rope_layers", f"a list of {layers} items", flags)
+    rotating = draft.settings[ROPE_PATTERN] = [bool(flag) for flag in flags[:layers]]
+    return rotating
 
 
 def translate_sections(draft: Draft, default: list[int]) -> None:

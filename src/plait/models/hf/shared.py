@@ -1,6 +1,6 @@
 """The names and settings that most checkpoints have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 from plait.errors import FileError
@@ -11,6 +11,7 @@ from plait.models.hf.rope import translate_rope
 from plait.models.hf.source import Draft
 from plait.models.rows import identical
 
+SLIDES = MappingProxyType({"full_attention": False, "sliding_attention": True})
 DECODER_NAMES = MappingProxyType(
     {
         "embed_tokens": "token_embd",
@@ -50,17 +51,24 @@ def translate_sizes(draft: Draft, inner: int | None = None) -> None:
     )
 
 
+def layer_kinds(
+    draft: Draft, meanings: Mapping[str, bool], usual: Sequence[bool], key: str = "layer_types"
+) -> list[bool]:
+    """What the config's list of layers says of each, or `usual` if it has no such list."""
+    if key not in draft.config:
+        return list(usual)
+    kinds = draft.config.items(key, str, count=len(usual))
+    if not set(kinds) <= set(meanings):
+        draft.config.malformed(key, f"{' or '.join(meanings)} for each layer", sorted(set(kinds)))
+    return [meanings[kind] for kind in kinds]
+
+
 def translate_windows(draft: Draft, size: int, sliding: Sequence[bool]) -> None:
     """`sliding` says which layers have the window, unless the config lists them."""
-    config = draft.config
-    if "layer_types" in config:
-        kinds = config.items("layer_types", str, count=len(sliding))
-        if set(kinds) - {"full_attention", "sliding_attention"}:
-            config.malformed("layer_types", "full_attention or sliding_attention for each layer", sorted(set(kinds)))
-        sliding = [kind == "sliding_attention" for kind in kinds]
+    sliding = layer_kinds(draft, SLIDES, sliding)
     if size and any(sliding):
         draft.settings["attention.sliding_window"] = size
-        draft.settings["attention.sliding_window_pattern"] = list(sliding)
+        draft.settings["attention.sliding_window_pattern"] = sliding
 
 
 def translate_head(draft: Draft) -> None:

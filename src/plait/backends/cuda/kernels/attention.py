@@ -160,6 +160,7 @@ def attend(
     CAUSAL: tl.constexpr,
     T: tl.constexpr,
     SKIPPED: tl.constexpr,
+    CHUNKED: tl.constexpr,
 ) -> None:
     """The grid is tiles of rows (inputs.py), key heads with blocks of their query heads, and parts of the keys.
 
@@ -178,7 +179,7 @@ def attend(
         end, high = tl.minimum(end, index + 1), first_index + count
     low = 0
     if WINDOW is not None:
-        low = tl.maximum(first_index - WINDOW + 1, 0)
+        low = first_index // WINDOW * WINDOW if CHUNKED else tl.maximum(first_index - WINDOW + 1, 0)
         if not ONE_SIDED:
             high, end = tl.minimum(high, first_index + count - 1 + WINDOW), tl.minimum(end, index + WINDOW)
     share = tl.cdiv(tl.cdiv(high - low // T.keys * T.keys, T.parts), T.keys) * T.keys
@@ -208,7 +209,7 @@ def attend(
         scores = tanh(scores * (SCALE / CAP)) * (CAP * LOG2_E) if CAP > 0 else scores * (SCALE * LOG2_E)
         seen = column[None, :] < end[:, None]
         if WINDOW is not None:
-            seen &= column[None, :] > index[:, None] - WINDOW
+            seen &= column[None, :] >= (index // WINDOW * WINDOW if CHUNKED else index - WINDOW + 1)[:, None]
         if SKIPPED:
             seen &= column[None, :] >= tl.minimum(index, SKIPPED)[:, None]
         scores = tl.where(seen, scores, float("-inf"))

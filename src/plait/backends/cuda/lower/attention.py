@@ -68,7 +68,7 @@ def attend(to: Launches, node: ops.Attend) -> View:
     asked = node.window or state.window
     window = asked if asked and asked < _LONGEST_WINDOW else None
     settings = {"H": heads, "SCALE": float(node.scale), "CAP": float(node.soft_cap), "WINDOW": window, "T": tile}
-    settings |= {"CAUSAL": node.causal, "ONE_SIDED": node.one_sided, "SKIPPED": node.skipped}
+    settings |= {"CAUSAL": node.causal, "ONE_SIDED": node.one_sided, "SKIPPED": node.skipped, "CHUNKED": node.chunked}
     stored = (pages.codes, pages.scales, to.vector(node.sinks))
     to.launch(attention.attend, grid, *sources, *stored, *targets, **settings, num_warps=tile.warps)
     if tile.parts > 1:
