@@ -15,7 +15,7 @@ import numpy as np
 from random_weights import DEVIATION, finer, matrix, metadata_for
 
 from plait.formats.gguf_writer import write_gguf
-from plait.quant.layouts import MXFP4, Q4_K, Q5_0, Q6_K, Q8_0, Blocks
+from plait.quant.layouts import F16, F32, MXFP4, Q4_K, Q5_0, Q6_K, Q8_0, Blocks
 from plait.quant.tensor import Tensor
 
 # Tensor names, with ".weight" left out, and their shapes.
@@ -67,6 +67,26 @@ def gemma3() -> Shape:
     layer |= norms(width, "attn", "post_attention", "ffn", "post_ffw")
     settings = {"feed_forward_length": inner, "attention.sliding_window": 512, "rope.freq_base": 1e6}
     return Shape("gemma3", width, 262144, [layer] * 26, settings | head_settings(*heads))
+
+
+def gemma3n() -> Shape:
+    """A third of E2B: its sparse layers, with the same share of its vocabulary."""
+    width, inner, heads, count, vocab, side = 2048, 8192, (8, 2, 256), 10, 87296, 256
+    layer = attention(width, *heads) | ffn(width, inner) | norms(256, "attn_q", "attn_k")
+    layer |= norms(width, "attn", "post_attention", "ffn", "post_ffw", "post", "altup_router", "laurel_post")
+    layer |= {"inp_gate": (side, width), "proj": (width, side), "laurel_l": (64, width), "laurel_r": (width, 64)}
+    layer |= {"altup_router": (4, width), "altup_predict_coef": (16, 4), "altup_correct_coef": (4, 4)}
+    layer["altup_correct_scale"] = (width,)
+    outside = {"per_layer_token_embd": (vocab, count * side), "per_layer_model_proj": (count * side, width)}
+    outside |= norms(side, "per_layer_proj") | dict.fromkeys(("altup_proj", "altup_unembd_proj"), (3, width, width))
+    settings = head_settings(*heads) | {
+        "feed_forward_length": inner,
+        "attention.sliding_window": 512,
+        "attention.shared_kv_layers": 0,
+        "activation_sparsity_scale": [1.6448533] * count,
+        "rope.freq_base": 1e6,
+    }
+    return Shape("gemma3n", width, vocab, [layer] * count, settings, outside=outside)
 
 
 def qwen3() -> Shape:
@@ -204,6 +224,7 @@ def deepseek4() -> Shape:
 
 SHAPES = {
     "gemma3-1B": gemma3,
+    "gemma3n-E2B-10-layers": gemma3n,
     "qwen3-0.6B": qwen3,
     "qwen35-0.8B": qwen35,
     "deepseek2-lite-6-layers": deepseek2,
@@ -229,6 +250,8 @@ def tensor(name: str, size: tuple[int, ...], mix: str, more_bits: bool) -> Tenso
     if "conv1d" in name or name.endswith((".bias", "ffn_gate_inp.weight", "_fn.weight", "_ape.weight")):
         deviation = 0.5 if "conv1d" in name else DEVIATION
         return Tensor.of(name, np.random.default_rng(zlib.crc32(name.encode())).normal(0, deviation, size))
+    if "altup" in name or "laurel" in name:
+        return matrix(name, F32 if "_coef" in name else F16, *size)
     # Rows that stay unlike each other through the layers are routed to different experts, as in a trained model.
     deviation = 2.0 if name == "token_embd.weight" else DEVIATION
     return matrix(name, layout_of(name, size[-1], mix, more_bits), *size, deviation=deviation)
