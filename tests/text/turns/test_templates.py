@@ -71,8 +71,8 @@ def assistant(calls=(), content=None, reasoning=None):
 class Bench:
     """A template, over a vocabulary of bytes in which its marks are control tokens, or only its end marks are."""
 
-    def __init__(self, name, controls):
-        source = (FIXTURES / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    def __init__(self, name, controls, edit=str):
+        source = edit((FIXTURES / "templates" / f"{name}.jinja").read_text(encoding="utf-8"))
         ends = {end for end in ENDS if end in source} - ({"<|end|>"} if "<|return|>" in source else set())
         marks = ends | (set(MARK.findall(source + "<|constrain|>")) if controls else set())
         self.name, self.ends = name, {*ends, "</s>"}
@@ -201,6 +201,13 @@ def test_reasoning_that_a_template_asks_for_but_does_not_render(name, turn):
     model = bench(name, True)
     assert parsed(model.prompt(True), turn) == ("Hm.", "Yes.", [])
     assert model.accepts(model.prompt(True), turn)
+
+
+def test_deepseek_v32_has_another_name_for_a_run_of_calls():
+    model = Bench("deepseek-ai-DeepSeek-V4", True, lambda source: source.replace("tool_calls>", "function_calls>"))
+    prompt, turn = model.prompt(), model.turn(assistant([("run", ARGUMENTS)]))
+    assert "<｜DSML｜function_calls>" in turn and model.accepts(prompt, turn)
+    assert parsed(prompt, turn) == ("", "", [("run", ARGUMENTS)])
 
 
 def test_granite_may_open_its_calls_with_plain_text():

@@ -141,17 +141,20 @@ CALL_FORMATS = (
         "\n</tool_call>",
         tags=Tags("<arg_key>KEY</arg_key>\n<arg_value>", "</arg_value>"),
     ),
-    Calls(
-        ("<｜DSML｜tool_calls>",),
-        '<｜DSML｜invoke name="NAME">',
-        "\n</｜DSML｜invoke>",
-        open="<｜DSML｜tool_calls>\n",
-        close="\n</｜DSML｜tool_calls>",
-        tags=Tags(
-            '<｜DSML｜parameter name="KEY" string="true">',
-            "</｜DSML｜parameter>",
-            open_json='<｜DSML｜parameter name="KEY" string="false">',
-        ),
+    *(
+        Calls(
+            (f"<｜DSML｜{block}>",),
+            '<｜DSML｜invoke name="NAME">',
+            "\n</｜DSML｜invoke>",
+            open=f"<｜DSML｜{block}>\n",
+            close=f"\n</｜DSML｜{block}>",
+            tags=Tags(
+                '<｜DSML｜parameter name="KEY" string="true">',
+                "</｜DSML｜parameter>",
+                open_json='<｜DSML｜parameter name="KEY" string="false">',
+            ),
+        )
+        for block in ("tool_calls", "function_calls")  # DeepSeek 4's, and V3.2's
     ),
     Calls(
         ("<｜tool▁calls▁begin｜>",),
