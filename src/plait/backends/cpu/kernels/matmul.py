@@ -17,8 +17,8 @@ CHUNK = 256
 BAND = 120
 # Holds an unpacked chunk and a band's totals, for the widest panel.
 SCRATCH_BYTES = (CHUNK + BAND) * 32 * 4
-# How far ahead of its use a weight is asked for, in bytes.
-_AHEAD = 4096
+# How far ahead of its use a weight is asked for, in bytes for each row of a panel.
+_AHEAD = 256
 
 
 def pack(k: Kernel, source: Bytes, target: Bytes, panels: Int, blocks: Int, *, layout: Layout) -> None:
@@ -178,7 +178,7 @@ def _one_row(k: Kernel, form: Format, source: Pointer, blocks: Value, x: Pointer
         activations = x + block * (form.block // 32 * form.activation_bytes)
         start = source + block * (k.isa.panel * form.block_bytes)
         for column, lines in _groups(k, form, start):
-            _ask_for(start + _AHEAD + column // form.group * share, share)
+            _ask_for(start + _AHEAD * k.isa.panel + column // form.group * share, share)
             form.multiply(k, lines, column % 32, [activations + column // 32 * form.activation_bytes], [total])
     return total
 
@@ -201,7 +201,8 @@ def _tile(
     homes = [Variable(totals + i * panel, panel) for i in range(len(rows))]
     sums = [k.variable(home) for home in homes] if form.holds_totals else homes
     for step in k.range(steps):
-        _ask_for(chunk + max(_AHEAD, CHUNK // 32 * share) + step * share, share)
+        # The next chunk is unpacked in one burst, so all of it must have arrived by then.
+        _ask_for(chunk + _AHEAD // 2 * panel + (step + CHUNK // 32) * share, share)
         streamed = len(rows) * form.activation_bytes
         _ask_for(rows[0] + (step + CHUNK // 32) * streamed, streamed)
         for column in range(0, 32, form.group):
