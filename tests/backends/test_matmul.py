@@ -7,7 +7,7 @@ from plait.backends.cpu.encode import encoded
 from plait.backends.cpu.kernels.encode import ROUNDED
 from plait.errors import UnsupportedError
 from plait.graph import ops
-from plait.quant.layouts import FLOATS, LAYOUTS, Q4_K, Q8_0, Layout
+from plait.quant.layouts import BF16, FLOATS, LAYOUTS, Q4_K, Q8_0, Layout
 from plait.quant.tensor import Tensor
 from tests.backends.ops import check_padded_lookup, random_weights, rows_in, runner, tensor_of
 
@@ -30,6 +30,8 @@ def test_products_match_gguf_and_ignore_company(cpu, layout):
     run = runner(cpu, ops.Linear(rows_in(width), weight))
     x = rng.standard_normal((270, width), np.float32)
     together = run(x)
+    if layout == BF16 and cpu.isa.name == "avx512-bf16":
+        x = gguf.quants.BF16.dequantize(gguf.quants.BF16.quantize(x))
     exact = (x if layout in FLOATS else as_int8(x)).astype(np.float64) @ values.T
     np.testing.assert_allclose(together, exact, rtol=0, atol=1e-5 * np.abs(exact).max())
     for count in range(1, 18):

@@ -95,6 +95,13 @@ def test_experts_are_quantized_and_routers_are_not(tiny, tmp_path):
     assert same_logits(written, describe(open_checkpoint(folder), recode=quantizer("Q8_0")))
 
 
+def test_a_bf16_router_keeps_float32_activations(tiny):
+    model = tiny("mixtral", dtype="bfloat16")
+    router = model.description.tensors["blk.0.ffn_gate_inp.weight"]
+    assert router.layout == F32
+    np.testing.assert_array_equal(router.floats(), model.model.model.layers[0].mlp.gate.weight.detach().float())
+
+
 def test_layers_that_predict_further_tokens_are_skipped(tiny, tmp_path):
     model, extra = tiny("glm4moe"), Tensor.of("extra", np.ones((WIDTH, 2 * WIDTH)))
     tensors = {f"model.layers.{LAYERS}.eh_proj.weight": extra}

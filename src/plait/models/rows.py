@@ -102,6 +102,15 @@ def reorder(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
     return replace(tensor, read=read)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """A BF16 tensor's values as F32."""
+
+    def read(start: int, stop: int) -> NDArray[np.uint8]:
+        return (tensor.read(start, stop).view(np.uint16).astype(np.uint32) << 16).view(np.uint8)
+
+    return replace(tensor, layout=F32, read=read)
+
+
 def unpacked(tensor: Tensor) -> Tensor:
     """A quantized tensor's values as F32. Floats stay as they are."""
     if tensor.layout in FLOATS:

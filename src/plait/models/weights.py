@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from plait.errors import FileError, UnsupportedError
 from plait.formats.gguf_types import I32
-from plait.quant.layouts import FLOATS, LAYOUTS, Layout
+from plait.models.rows import widened
+from plait.quant.layouts import BF16, FLOATS, LAYOUTS, Layout
 from plait.quant.tensor import Tensor
 
 # Gives the matrix to use in place of a stored one.
@@ -73,5 +74,10 @@ class Weights:
                 # GGUF drops a leading axis of one.
                 tensor = replace(tensor, shape=shape)
             self._check(tensor, *shape)
-            self.taken[name] = self._recode(tensor) if self._recode and not exact else tensor
+            if exact:
+                # A backend may round the activations of BF16 weights.
+                tensor = widened(tensor) if tensor.layout == BF16 else tensor
+            elif self._recode:
+                tensor = self._recode(tensor)
+            self.taken[name] = tensor
         return self.taken[name]

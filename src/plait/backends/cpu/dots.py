@@ -1,8 +1,10 @@
-"""Exact integer dot products, one class for each kind of instruction."""
+"""Dot products: exact integer ones, with a class for each kind of instruction, and one for BF16."""
 
 from types import MappingProxyType
 
-from plait.backends.cpu.simd import Type, Value, call, i8, i16, i32, u8
+from llvmlite import ir
+
+from plait.backends.cpu.simd import Type, Value, call, f32, i8, i16, i32, u8
 from plait.quant.layouts import Blocks
 
 # The byte shuffle for registers of so many 32-bit lanes.
@@ -164,3 +166,25 @@ class Avx2WideDot(Dot):
     def add(self, codes: Value, word: Value) -> None:
         operands = (codes.view(i16), word.broadcast(codes.lanes).view(i16))
         self.accumulate(self.native("llvm.x86.avx2.pmadd.wd", i32, *operands))
+
+
+class _BfloatType(ir.Type):  # type: ignore[misc]
+    """llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BfloatType)
+
+    def __hash__(self) -> int:
+        return hash(_BfloatType)
+
+
+def add_bfloat_pairs(total: Value, a: Value, b: Value) -> Value:
+    """`total`, plus in each lane the products of the two BF16 numbers in a's word with those in b's."""
+    builder, pairs, sums = total.builder, ir.VectorType(_BfloatType(), 32), []
+    for start, *words in zip(*(value.split(16) for value in (total, a, b)), strict=True):
+        operands = (builder.bitcast(word.ir, pairs) for word in words)
+        sums.append(start.like(call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", f32.llvm(16), start.ir, *operands)))
+    return Value.join(sums)

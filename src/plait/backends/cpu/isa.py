@@ -31,6 +31,7 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 # Best first.
 ISAS = (
+    Isa("avx512-bf16", "x86_64", (*_AVX512, "avx512bf16"), VnniDot, 16, 32, 6, 8, 8),
     Isa("avx512-vnni", "x86_64", _AVX512, VnniDot, 16, 32, 6, 8, 8),
     Isa("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), VnniDot, 8, 16, 5, 6, 3),
     Isa("avx2", "x86_64", _AVX2, Avx2Dot, 8, 16, 5, 6, 3),

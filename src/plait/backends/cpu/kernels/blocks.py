@@ -15,7 +15,7 @@ from plait.backends.cpu.kernel import Kernel
 from plait.backends.cpu.kernels import numerics
 from plait.backends.cpu.kernels.transposing import runs_in, transpose
 from plait.backends.cpu.simd import Index, Pointer, Type, Value, f32, i8, i32, i64, u8, u16, u32
-from plait.quant.layouts import Bits, Blocks, Field, Grid, Layout, Plane
+from plait.quant.layouts import F16, Bits, Blocks, Field, Grid, Layout, Plane
 
 EACH_BYTE = 0x01010101
 # A product with this copies seven bits four times, so that bits i and i + 4 land in the nibbles of byte i.
@@ -26,8 +26,8 @@ _SPREAD = 0x00204081
 def units_of(layout: Layout) -> Mapping[int, Type]:
     """By offset. Each of the block's floats and planes starts a unit. A float type's block is 32 numbers."""
     if not isinstance(layout, Blocks):
-        size = layout.block_bytes
-        return dict.fromkeys(range(0, 32 * size, size), u32 if size == 4 else u16)
+        unit = u16 if layout == F16 else u32
+        return dict.fromkeys(range(0, 32 * layout.block_bytes, unit.bits // 8), unit)
     floats = [start for start in (layout.d, layout.m) if isinstance(start, int)]
     ends = [start + (1 if layout.exponent else 2) for start in floats]
     cuts = sorted({0, *floats, *ends, *(plane.offset for plane in layout.planes), layout.block_bytes})

@@ -15,7 +15,7 @@ def store(k: Kernel, values: Value, target: Pointer, layout: Layout) -> None:
     if layout == F32:
         target.view(f32)[0] = values
     elif layout in (F16, BF16):
-        target.view(u16)[0] = (numerics.to_half if layout == F16 else numerics.to_bfloat)(k, values)
+        target.view(u16)[0] = numerics.to_half(k, values) if layout == F16 else numerics.to_bfloat(values)
     else:
         (target + 2).view(i8)[0], scale = numerics.to_int8(values)
         target.view(u16)[0] = numerics.to_half(k, scale)

@@ -108,9 +108,9 @@ def from_bfloat(bits: Value) -> Value:
     return (bits.to(u32) << 16).view(f32)
 
 
-def to_bfloat(k: Kernel, x: Value) -> Value:
+def to_bfloat(x: Value) -> Value:
     bits = x.view(u32)
-    return x.equals(x).select((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, k.constant(0x7FC0, u32)).to(u16)
+    return x.equals(x).select((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to(u16)
 
 
 def reciprocal(x: Value) -> Value:

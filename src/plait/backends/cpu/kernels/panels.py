@@ -1,13 +1,13 @@
 """Weights in panels, and what each type contributes to the shared tile.
 
-A panel is `isa.panel` rows of a matrix, interleaved so that a vector lane is a row: floats one by one, and quantized
-blocks as blocks.py says. Unpacking a group of columns yields *lines*: vectors of 32-bit lanes.
+A panel is `isa.panel` rows of a matrix, interleaved so that a vector lane is a row: in the units that blocks.py
+gives. Unpacking a group of columns yields *lines*: vectors of 32-bit lanes.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from plait.backends.cpu.dots import Avx2WideDot
+from plait.backends.cpu.dots import Avx2WideDot, add_bfloat_pairs
 from plait.backends.cpu.isa import Isa
 from plait.backends.cpu.kernel import Kernel
 from plait.backends.cpu.kernels import numerics
@@ -84,7 +84,38 @@ class FloatFormat(Format):
     ) -> None:
         for offset, line in enumerate(lines):
             for row, total in zip(rows, totals, strict=True):
-                total.set(k.fma(line.view(f32), row.view(f32)[offset], total))
+                total.set(self.product(k, line.view(f32), row.view(f32)[offset], total))
+
+    def product(self, k: Kernel, line: Value, activation: Value, total: Value) -> Value:
+        return k.fma(line, activation, total)
+
+
+class BfloatFormat(FloatFormat):
+    """Two columns share a word, and a shift and a mask make them float32."""
+
+    def unpack(self, k: Kernel, block: Pointer, row: Index, lanes: int) -> Iterator[Iterator[Value]]:
+        yield (block.view(u32).load(row + pair * self.panel, lanes) for pair in range(self.group // 2))
+
+    def operands(self, lines: Iterator[Value]) -> Iterator[Value]:
+        return self.weights(lines)
+
+    def weights(self, lines: Iterator[Value]) -> Iterator[Value]:
+        return (half.view(f32) for pair in lines for half in (pair << 16, pair & 0xFFFF0000))
+
+
+class PairFormat(BfloatFormat):
+    """For a processor that multiplies two BF16 columns at once. The activations are rounded to BF16."""
+
+    lines, activation_bytes, activation_form = 16, 64, (BF16,)
+
+    def operands(self, lines: Iterator[Value]) -> Iterator[Value]:
+        return lines
+
+    def prepare(self, activations: Value, target: Pointer) -> None:
+        target.view(u16)[0] = numerics.to_bfloat(activations)
+
+    def product(self, k: Kernel, line: Value, activation: Value, total: Value) -> Value:
+        return add_bfloat_pairs(total, line, activation.broadcast(line.lanes))
 
 
 class BlockFormat(Format):
@@ -178,6 +209,8 @@ class WideFormat(BlockFormat):
 
 
 def format_of(layout: Layout, isa: Isa) -> Format:
+    if layout == BF16:
+        return (PairFormat if "avx512bf16" in isa.features else BfloatFormat)(layout, isa)
     if not isinstance(layout, Blocks):
         return FloatFormat(layout, isa)
     return (WideFormat if isa.dot.suited_to(layout) is Avx2WideDot else BlockFormat)(layout, isa)
