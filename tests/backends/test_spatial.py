@@ -8,7 +8,7 @@ from plait.graph.ops import Magnitude
 from plait.graph.spatial import Depthwise
 from plait.quant.tensor import Tensor
 from tests.backends.ops import rows_in, runner
-from tests.mobilenet import Conv
+from tests.references.mobilenet import Conv
 
 
 def check_depthwise(backend, size, stride):

@@ -84,7 +84,7 @@ def _processor(tokenizer):
 DECODERS = {
     "gemma3n": ("Gemma3nForCausalLM", _TEXT | _SHARING, soft_scores, lively_streams),
     "gemma3n-seeing": (
-        "tests.mobilenet:Gemma3nForConditionalGeneration",
+        "tests.references.mobilenet:Gemma3nForConditionalGeneration",
         _SEEING,
         soft_scores,
         lively_streams,

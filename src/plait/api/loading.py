@@ -48,7 +48,7 @@ def load(
 
     Args:
         mmproj: The GGUF file of a vision encoder. By default, the one beside a GGUF model or in its repository.
-        image_max_tokens: The most rows that a picture becomes, for Qwen-VL and GLM-4V. By default, the model's own.
+        image_max_tokens: The most rows that a picture becomes, where its size may vary. By default, the model's own.
         draft: A small model with the same vocabulary, or a drafting head, named as `source` is.
         speculate: False for no speculation, or "draft" for no n-gram lookup. On a GPU, unless this or `draft` is
             given, greedy and seeded answers take no guesses.

@@ -28,7 +28,7 @@ def _with_laurel(parts: Parts, layer: int, attend: Block) -> Block:
 
     def mix(x: Node) -> Node:
         normed = before(x)
-        return (x + after(attend(normed)) + (normed + after_laurel(up(down(normed))))) * 0.5**0.5
+        return (x + after(attend(normed)) + (normed + after_laurel(up(down(normed))))) * math.sqrt(0.5)
 
     return mix
 
