@@ -31,7 +31,7 @@ def test_as_first_published(tiny, tmp_path):
     assert [state.layer for state in model.description.states] == [0, 1]
 
 
-def test_the_first_gguf_files_count_shared_layers_with_a_float(tiny):
+def test_a_file_may_count_shared_layers_with_a_float(tiny):
     file = open_checkpoint(tiny("gemma3n").gguf)
     metadata = file.metadata | {"gemma3n.attention.shared_kv_layers": 2.0}
     assert same(replace(file, metadata=metadata), tiny("gemma3n"))
@@ -54,6 +54,12 @@ def test_an_adapter_follows_the_reordered_prediction_matrix(tiny):
     graph = tiny("gemma3n").description.graph(adapters=[Changes({"blk.0.altup_predict_coef.weight": pair}, {})])
     ((term,),) = (node.terms for node in graph.nodes if isinstance(node, Expand))
     assert np.array_equal(term.pair.b.ravel(), change.reshape(4, 4).T.ravel())
+
+
+def test_an_adapter_may_change_the_keys_of_a_layer_that_shares_them(tiny):
+    pair = LowRank(np.ones((1, 128), np.float32), np.ones((64, 1), np.float32))
+    graph = tiny("gemma3n").description.graph(adapters=[Changes({"blk.3.attn_k.weight": pair})])
+    assert not any(isinstance(node, Expand) for node in graph.nodes)
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,8 @@ class Description:
     @cached_property
     def _sites(self) -> Sites:
         graph, streams = Graph(self.graph("outputs").outputs), self.trunk.network.streams
-        return Sites(graph, self.tensors, self.skipped, self.layers, self.width, streams)
+        idle = (name for name in self._weights.stored if name.startswith(tuple(self.trunk.network.idle)))
+        return Sites(graph, self.tensors, {*self.skipped, *idle}, self.layers, self.width, streams)
 
     def for_size(self, size: int) -> "Description":
         """The model as a context of `size` rows runs it. Only LongRoPE depends on that."""

@@ -1,6 +1,7 @@
 """Gemma 3n: AltUp's streams, a low-rank path beside attention (Laurel), sparse gates and per-layer embeddings."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -47,21 +48,21 @@ def _feed(parts: Parts, layer: int, cutoff: float) -> Block:
     return sandwich(rms_norm(parts, f"blk.{layer}.ffn_norm"), block, rms_norm(parts, f"blk.{layer}.post_ffw_norm"))
 
 
-def _owners(parts: Parts, reaches: list[int | None]) -> dict[int, int]:
-    # The first files hold this count as a float.
-    counts = {count: count for count in range(parts.layers)}
-    owners = key_owners(reaches, parts.settings.choice(SHARED, counts))
-    for name in (f"blk.{layer}.{part}" for layer in owners for part in UNREAD):
-        # No op reads these, but llama.cpp refuses a converted file that lacks them.
+def _keep_unread(parts: Parts, layers: Iterable[int]) -> list[str]:
+    """No op reads these tensors, but llama.cpp refuses a converted file that lacks them."""
+    names = [f"blk.{layer}.{part}" for layer in layers for part in UNREAD]
+    for name in names:
         if stored := parts.weights.stored.get(name):
             take = parts.weights.kernel if len(stored.shape) > 1 else parts.weights.array
             take(name, *stored.shape)
-    return owners
+    return names
 
 
 def build(parts: Parts) -> Network:
     settings, altup, reaches = parts.settings, AltUp(parts), windows(parts, period=5)
-    input_width, owners = settings.integer("embedding_length_per_layer_input", 256), _owners(parts, reaches)
+    input_width = settings.integer("embedding_length_per_layer_input", 256)
+    # The count may be stored as a float.
+    owners = key_owners(reaches, settings.choice(SHARED, {count: count for count in range(parts.layers)}))
     cutoffs = settings.items(CUTOFFS, float, count=parts.layers)
     if not all(cutoff < math.inf for cutoff in cutoffs):
         settings.malformed(CUTOFFS, "a finite number or -inf for each layer", cutoffs)
@@ -82,6 +83,7 @@ def build(parts: Parts) -> Network:
         streams=altup.count,
         spread=altup.spread,
         output_norm=lambda x: norm(altup.merge(x)),
+        idle=_keep_unread(parts, owners),
     )
 
 

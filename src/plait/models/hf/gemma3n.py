@@ -59,6 +59,10 @@ def _extend_table(draft: Draft) -> None:
         draft.tensors[name] = concatenated(name, [table, *[cut(table, 0, 1)] * (tokens.rows - table.rows)])
 
 
+def _zeros(like: Tensor) -> Tensor:
+    return replace(like, read=lambda start, stop: np.zeros((stop - start, like.row_bytes), np.uint8))
+
+
 def translate(draft: Draft) -> None:
     config, settings, tensors = draft.config, draft.settings, draft.tensors
     # Each layer may have an FFN of its own width.
@@ -86,8 +90,8 @@ def translate(draft: Draft) -> None:
     # Newer checkpoints leave these out. llama.cpp wants them, and reads only their shapes.
     for layer in range(layers - settings[SHARED], layers):
         for part in UNREAD:
-            if (name := f"blk.{layer}.{part}") not in tensors and (stand_in := tensors.get(f"blk.0.{part}")):
-                draft.add(name, stand_in)
+            if (name := f"blk.{layer}.{part}") not in tensors and (like := tensors.get(f"blk.0.{part}")):
+                draft.add(name, _zeros(like))
 
 
 _TEXT = gemma_source(
