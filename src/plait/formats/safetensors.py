@@ -1,6 +1,8 @@
 """Reads Hugging Face folders: config.json and safetensors weights, in one file or in shards."""
 
 import math
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from types import MappingProxyType
 
@@ -13,6 +15,8 @@ from plait.quant.tensor import Tensor
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# Grok 2 has no index. Each of its files is for one of the GPUs that share the model, or for all of them.
+_FOR_GPU = re.compile(r"pytorch_model-[0-9]+-TP-(?:common|([0-9]{1,9}))\.safetensors")
 
 _OTHER_TYPES = {1: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0", 2: "I16 U16", 4: "I32 U32", 8: "I64 U64 F64"}
 _TYPES = MappingProxyType(
@@ -40,10 +44,24 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     return reader.tensors(entries, 8 + length)
 
 
+def _read_slices(files: Iterable[re.Match[str]], folder: Path) -> dict[str, Tensor]:
+    """GPU N's slice of X.weight is named X.slice_N.weight."""
+    tensors = {}
+    for file in files:
+        for name, tensor in read_safetensors(folder / file[0]).items():
+            module, _, kind = name.rpartition(".")
+            if (label := f"{module}.slice_{int(file[1])}.{kind}" if file[1] else name) in tensors:
+                raise FileError(f"{folder / file[0]} has {name!r}, which another file has too")
+            tensors[label] = tensor
+    return tensors
+
+
 def _read_weights(folder: Path) -> dict[str, Tensor]:
     if (folder / WEIGHTS).exists():
         return read_safetensors(folder / WEIGHTS)
     if not (folder / INDEX).exists():
+        if files := [file for path in sorted(folder.glob("*")) if (file := _FOR_GPU.fullmatch(path.name))]:
+            return _read_slices(files, folder)
         if any(folder.glob("*.bin")) or any(folder.glob("*.pt*")):
             raise UnsupportedError(f"{folder} has only pickled weights, which can run code; plait needs safetensors")
         raise FileError(f"{folder} has no {WEIGHTS} and no {INDEX}")

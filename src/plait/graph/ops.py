@@ -254,6 +254,7 @@ class Attend(Node):
     With `causal`, row i sees no j > i, whatever `Step.ends` says. With `one_sided`, the window hides only earlier rows.
     `window` stands in for the state's. Each of a sequence's first `skipped` rows is seen by no later row.
     With `chunked`, the window does not slide: row i sees back only to the last multiple of it.
+    With `sharpen_after`, the capped scores of each later row i are multiplied by log(i) / log(sharpen_after).
     """
 
     queries: Node
@@ -266,9 +267,11 @@ class Attend(Node):
     window: int | None = None
     skipped: int = 0
     chunked: bool = False
+    sharpen_after: int = 0
 
     def check(self) -> None:
         require_shape(self.sinks, self.heads)
+        require(not self.sharpen_after or (self.soft_cap > 0 and self.sharpen_after > 1), "scores cannot be sharpened")
         require(not self.memory.state.sparse, "dense attention cannot read a sparse state")
         wanted = self.memory.width
         require(self.queries.width % wanted == 0, f"{self.queries.width} query columns for {wanted} key columns")

@@ -47,13 +47,19 @@ def _span(tensor: Tensor, name: str, first: int, count: int) -> Tensor:
     return Tensor(name, tensor.layout, (count, tensor.width), lambda lo, hi: tensor.read(first + lo, first + hi))
 
 
-def stack(name: str, members: Sequence[Tensor]) -> Tensor:
-    """Tensors of one shape and type, along a new first axis."""
+def _alike(members: Sequence[Tensor]) -> Tensor:
+    """The first, if all have its type and shape."""
     model = members[0]
     for member in members:
         if (member.layout, member.shape) != (model.layout, model.shape):
             raise FileError(f"tensors {model.name} and {member.name} differ in type or shape")
-    return replace(concatenated(name, members), shape=(len(members), *model.shape))
+    return model
+
+
+def stack(name: str, members: Sequence[Tensor]) -> Tensor:
+    """Tensors of one shape and type, along a new first axis."""
+    shape = (len(members), *_alike(members).shape)
+    return replace(concatenated(name, members), shape=shape)
 
 
 def concatenated(name: str, members: Sequence[Tensor]) -> Tensor:
@@ -73,12 +79,11 @@ def concatenated(name: str, members: Sequence[Tensor]) -> Tensor:
     return Tensor(name, model.layout, (starts[-1], model.width), read)
 
 
-def beside(left: Tensor, right: Tensor) -> Tensor:
-    """Each row of one matrix, followed by that of another."""
-    if (left.layout, left.shape) != (right.layout, right.shape):
-        raise FileError(f"tensors {left.name} and {right.name} differ in type or shape")
-    shape = (left.rows, 2 * left.width)
-    return replace(left, shape=shape, read=lambda lo, hi: np.hstack([left.read(lo, hi), right.read(lo, hi)]))
+def beside(*members: Tensor) -> Tensor:
+    """Each row of one matrix, followed by those of the others."""
+    model = _alike(members)
+    shape = (model.rows, len(members) * model.width)
+    return replace(model, shape=shape, read=lambda lo, hi: np.hstack([member.read(lo, hi) for member in members]))
 
 
 def alternate(tensor: Tensor, first: int) -> Tensor:

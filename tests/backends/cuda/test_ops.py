@@ -1,5 +1,6 @@
 """Ops and pages, against the CPU backend, in shapes that the tiny models do not have."""
 
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -61,7 +62,8 @@ def test_attention_over_scattered_pages_full_of_nan(gpu, cpu, state, group, kv_t
     extras = (2.0, Tensor.of("sinks", 2 * normal(group * state.heads)), group == 7, group == 2) if state.window else ()
     # One case's window does not slide.
     extras += (None, 0, True) if group == 4 else ()
-    graph = Graph({"out": ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5, *extras)})
+    node = ops.Attend(queries, ops.Remember(keys, values, state), state.key_width**-0.5, *extras)
+    graph = Graph({"out": replace(node, sharpen_after=5) if state.window and group == 1 else node})
     long, short = [6, 1, 3], [5]
     steps = [
         [(0, 64, long, True)],

@@ -105,6 +105,7 @@ def attention(
     guest: bool = False,
     skipped: int = 0,
     chunked: bool = False,
+    sharpen_after: int = 0,
     temperature: Node | None = None,
     head_gates: bool = False,
     choose: Chooser | None = None,
@@ -120,6 +121,7 @@ def attention(
     guest: the state lies among another model's, so it is numbered past any of those, and keeps every row.
     skipped: how many of a sequence's first rows no row sees.
     chunked: the window does not slide, but starts again at each multiple of its size.
+    sharpen_after: past this row, capped scores grow with the logarithm of the row's number.
     temperature: a column that multiplies each row's queries.
     head_gates: a projection of the row gives each head one gate, whose sigmoid multiplies its result.
     choose: an indexer, whose choices stand in for every other rule about which rows are seen.
@@ -157,7 +159,7 @@ def attention(
         queries = Gate(queries, temperature) if temperature else queries
         remembered = remember(x) if own else Recall(memory) if memory is shares else _remembered(x, memory)
         # A decoder's window looks back only, so a row of an image sees all the rest of it.
-        sight = (causal, parts.causal, window, skipped, chunked)
+        sight = (causal, parts.causal, window, skipped, chunked, sharpen_after)
         if choose:
             chosen, span, tail = choose(x, x)
             result: Node = AttendChosen(queries, remembered, chosen, factor, span, tail)

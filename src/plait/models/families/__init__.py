@@ -31,6 +31,7 @@ _HOMES = MappingProxyType(
         "step35": "step.STEP35",
         "glm4": "glm.GLM4",
         "glm4moe": "glm.GLM4_MOE",
+        "grok": "grok.GROK",
         "gpt2": "gpt2.GPT2",
         "gemma2": "gemma.GEMMA2",
         "gemma3": "gemma.GEMMA3",

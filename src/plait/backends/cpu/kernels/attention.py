@@ -5,6 +5,8 @@ exp(score - top), the top score, and the sum of the weights. Partials are merged
 whether one item walks all its segments or each segment is an item of its own.
 """
 
+import math
+
 from plait.backends.cpu.kernel import Bytes, Float, Floats, Int, Ints, Kernel, Row
 from plait.backends.cpu.kernels import numerics
 from plait.backends.cpu.kernels.encode import store
@@ -90,6 +92,7 @@ def attend(
     *,
     heads: Heads,
     soft_cap: float,
+    sharpen_after: int,
     chunked: bool,
 ) -> None:
     """The item is (key head, split, row), and the first row of each tile does the tile's work.
@@ -105,6 +108,11 @@ def attend(
         index = indices[row].to(i64)
         back = index % window if chunked else window - 1
         return (index - back).max(index.min(skipped)), ends[row].to(i64).min(index + reach)
+
+    def sharpness(row: Value) -> Value | float:
+        if not sharpen_after:
+            return 1.0
+        return (numerics.log(k, indices[row].max(1).to(f32)) * (1 / math.log(sharpen_after))).max(1)
 
     def result(query: Value) -> Pointer:
         slot = (row + query // group) * splits + split
@@ -133,7 +141,7 @@ def attend(
                     for i in k.range(size):
                         own_low, own_high = visible(row + (query + i) // group)
                         if soft_cap:
-                            segment.cap(i, low, high, soft_cap)
+                            segment.cap(i, low, high, soft_cap, sharpness(row + (query + i) // group))
                         segment.soften(i, low, high, own_low - origin, own_high - origin)
                     (segment.weigh_keys if heads.latent else segment.weigh)(size, low, high)
                     for i in k.range(size):

@@ -108,9 +108,10 @@ class Segment:
                 tile.add([self.query(i)[column] for i in range(size)], self._key_column(page, column))
             tile.store([self.scores(i) + start for i in range(size)])
 
-    def cap(self, i: Value, low: Value, high: Value, limit: float) -> None:
+    def cap(self, i: Value, low: Value, high: Value, limit: float, factor: Value | float) -> None:
+        height = factor * limit
         for start in self.k.range(low // 16 * 16, high, 16):
-            self.scores(i)[start] = numerics.tanh(self.k, self.scores(i).load(start, 16) * (1 / limit)) * limit
+            self.scores(i)[start] = numerics.tanh(self.k, self.scores(i).load(start, 16) * (1 / limit)) * height
 
     def soften(self, i: Value, low: Value, high: Value, own_low: Value, own_high: Value) -> None:
         """Turn a query's scores into weights. Rows that it cannot see get exactly 0, so they change no sum."""

@@ -54,7 +54,8 @@ def _attend(calls: Calls, node: ops.Attend) -> None:
     reach = 1 if node.causal else _NO_WINDOW if node.one_sided else window
     sight = (window, reach, node.skipped)
     arguments = (calls.buffers[node.queries], *memory, *step, *sight, float(node.scale), partials, scratch)
-    kernel = calls.jit.kernel(attention.attend, heads=heads, soft_cap=node.soft_cap, chunked=node.chunked)
+    options = {"soft_cap": node.soft_cap, "sharpen_after": node.sharpen_after, "chunked": node.chunked}
+    kernel = calls.jit.kernel(attention.attend, heads=heads, **options)
     calls.add(Call(kernel, arguments, partials, Register.PARTIALS, heads.count, after=calls.shared[node.memory]))
     sinks = calls.weights.vector(node.sinks) if node.sinks else np.full(node.heads, -np.inf, np.float32)
     calls.row(node, attention.conclude, partials, Register.SPLITS, sinks, scratch, heads=heads)

@@ -155,6 +155,7 @@ def attend(
     H: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    SHARPNESS: tl.constexpr,
     WINDOW: tl.constexpr,
     ONE_SIDED: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -207,6 +208,8 @@ def attend(
         if REST:
             scores = tl.dot(query_rest, _recall(codes, scales, at + head * H.key_width + FIRST, stored, REST).T, scores)
         scores = tanh(scores * (SCALE / CAP)) * (CAP * LOG2_E) if CAP > 0 else scores * (SCALE * LOG2_E)
+        if SHARPNESS > 0:
+            scores *= tl.maximum(tl.log2(index.to(tl.float32)) * SHARPNESS, 1.0)[:, None]
         seen = column[None, :] < end[:, None]
         if WINDOW is not None:
             seen &= column[None, :] >= (index // WINDOW * WINDOW if CHUNKED else index - WINDOW + 1)[:, None]

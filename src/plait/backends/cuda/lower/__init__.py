@@ -86,7 +86,8 @@ RULES: Mapping[type[ops.Node], Rule] = MappingProxyType(
         ops.Remember: Rule(sparse.remember, "keys values state"),
         ops.Recall: Rule(attention.recall, "state"),
         ops.Attend: Rule(
-            attention.attend, "queries memory scale soft_cap sinks causal one_sided window skipped chunked"
+            attention.attend,
+            "queries memory scale soft_cap sinks causal one_sided window skipped chunked sharpen_after",
         ),
         Choose: Rule(sparse.choose, "queries weights memory count skipped ahead"),
         AttendChosen: Rule(sparse.attend, "queries memory chosen scale span tail recent sinks skipped"),

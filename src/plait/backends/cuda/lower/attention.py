@@ -1,5 +1,7 @@
 """Rules for storing keys and values, and attending to them."""
 
+import math
+
 import torch
 
 from plait.backends.cuda import tiling
@@ -69,6 +71,7 @@ def attend(to: Launches, node: ops.Attend) -> View:
     window = asked if asked and asked < _LONGEST_WINDOW else None
     settings = {"H": heads, "SCALE": float(node.scale), "CAP": float(node.soft_cap), "WINDOW": window, "T": tile}
     settings |= {"CAUSAL": node.causal, "ONE_SIDED": node.one_sided, "SKIPPED": node.skipped, "CHUNKED": node.chunked}
+    settings["SHARPNESS"] = 1 / math.log2(node.sharpen_after) if node.sharpen_after else 0.0
     stored = (pages.codes, pages.scales, to.vector(node.sinks))
     to.launch(attention.attend, grid, *sources, *stored, *targets, **settings, num_warps=tile.warps)
     if tile.parts > 1:
