@@ -33,5 +33,13 @@ class NoRoomError(PlaitError):
     """Memory is full. The call may succeed once something has been removed."""
 
 
+class UnavailableError(PlaitError):
+    """Part of a cluster is down. The call may succeed once it is back."""
+
+
+class LostError(UnavailableError):
+    """A backend has lost a context's memory. The context is now empty, and can be used again."""
+
+
 class RollbackError(PlaitError):
     """A sequence cannot be cut at the row that was asked for."""

@@ -1,7 +1,7 @@
 """What the runtime asks of a backend."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,16 @@ Progress = Callable[[int, int], None]
 class Plan(Protocol):
     def run(self, step: Step) -> dict[str, NDArray[np.float32]]:
         """The graph's outputs for any number of rows, in arrays that the caller may keep."""
+
+
+@runtime_checkable
+class Pipelined(Plan, Protocol):
+    """A plan that works on `depth` steps at once. Steps and page copies take effect in the order of their calls."""
+
+    depth: int
+
+    def start(self, step: Step) -> Callable[[], dict[str, NDArray[np.float32]]]:
+        """Returns at once, with a function that waits for the step's outputs."""
 
 
 class Storage(Protocol):

@@ -16,9 +16,12 @@ from plait.engine.results import Piece
 from plait.engine.sampling.sampler import Shortlist
 from plait.engine.scheduler import Scheduler
 from plait.engine.speculation.loop import Speculation, Speculator, Turn
-from plait.errors import ContextLengthError, InputError, PlaitError
+from plait.errors import ContextLengthError, InputError, LostError, PlaitError
 from plait.runtime.context import Context
 from plait.runtime.execute import Result
+
+# A request whose rows are lost more often than this may be what kills the backend.
+MOST_LOSSES = 3
 
 
 @dataclass
@@ -152,11 +155,21 @@ class Engine:
         """While there are both steps to run and pictures to encode, each gets half of the time."""
         started = perf_counter()
         if chunks := self._scheduler.plan():
-            self._step(self._speculator.turns(chunks))
+            try:
+                self._step(self._speculator.turns(chunks))
+            except LostError as error:
+                self._start_over(error)
         stepped = perf_counter()
         self._owed -= stepped - started
         if self._owed <= 0 or not chunks:
             self._owed = perf_counter() - stepped if self._encode(idle=not chunks) else 0.0
+
+    def _start_over(self, error: LostError) -> None:
+        """Answers go on as after a pause, by reading their prompts and their own output again."""
+        self._speculator.abandon()
+        self._scheduler.start_over()
+        for answer in [answer for answer in self._scheduler.waiting if answer.losses > MOST_LOSSES]:
+            self._conclude(answer.request, error)
 
     def _encode(self, idle: bool) -> bool:
         """One turn for the pictures that running answers lack, if any do. A prefix hit lacks none."""
@@ -188,6 +201,8 @@ class Engine:
         shortlist = self._context.shortlists and all(turn.answer.takes_shortlist for turn in turns)
         try:
             result = self._context.decode(batch, shortlist=shortlist)
+        except LostError:
+            raise
         except Exception as error:
             self._isolate(turns, error)
             return

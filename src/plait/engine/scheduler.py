@@ -60,6 +60,7 @@ class Task:
         self.output: list[int] = []
         self.seq = -1  # meaningful while it runs
         self.stored = 0  # rows in memory
+        self.losses = 0  # how often they were all lost
 
     @property
     def pending(self) -> int:
@@ -129,6 +130,15 @@ class Scheduler(Generic[T]):
         self.waiting.pop(task, None)
         if self.running.get(task.seq) is task:
             self._retire(task)
+
+    def start_over(self) -> None:
+        """The memory has lost every row, so running tasks wait to be read again, and the cache is empty."""
+        for task in reversed(list(self.running.values())):
+            task.stored, task.losses = 0, task.losses + 1
+            self._send_back(task)
+        for seq in list(self._index):
+            self._drop(seq)
+        self._crowded = False
 
     def plan(self) -> list[Chunk[T]]:
         """The next step, with room made for it. It is empty only if every running task lacks rows."""

@@ -37,6 +37,9 @@ class Composite:
     def pieces(self, graph: Graph) -> list[Piece]:
         return pieces_of(graph, split_graph(graph, self._backend_of, self._reaches), self._blank)
 
+    def joined(self, graph: Graph, plans: Sequence[tuple[Piece, Plan]]) -> Plan:
+        return CompositePlan(graph, plans)
+
     def _backend_of(self, node: Node) -> int | None:
         state: State | None = getattr(getattr(node, "memory", node), "state", None)
         if state in self._placement.states:
@@ -89,9 +92,9 @@ class CompositeStorage:
     def __init__(self, backend: Composite, parts: dict[int, Storage], homes: dict[State, int]) -> None:
         self._backend, self._parts, self._homes = backend, parts, homes
 
-    def plan(self, graph: Graph) -> "CompositePlan":
+    def plan(self, graph: Graph) -> Plan:
         pieces = self._backend.pieces(graph)
-        return CompositePlan(graph, [(piece, self._parts[piece.backend].plan(piece.graph)) for piece in pieces])
+        return self._backend.joined(graph, [(piece, self._parts[piece.backend].plan(piece.graph)) for piece in pieces])
 
     def copy(self, source: int, target: int, windowed: bool = False) -> None:
         for part in self._parts.values():

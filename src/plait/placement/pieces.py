@@ -31,12 +31,16 @@ class Piece(NamedTuple):
     spent: tuple[Node, ...]  # the inputs that nothing needs afterwards
 
     def step(self, whole: Step, values: dict[Node, Floats]) -> Step:
-        if not self.inputs:
-            return whole
-        count = len(whole.tokens)
-        parts = [_spread(values[node], whole) if node.cropped else values[node] for node in self.inputs]
-        rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-        return replace(whole, tokens=np.arange(-1, -1 - count, -1, dtype=np.int32), embeddings=rows)
+        return with_rows(whole, [values[node] for node in self.inputs])
+
+
+def with_rows(whole: Step, inputs: Sequence[Floats]) -> Step:
+    """The step of a piece that has these inputs."""
+    if not inputs:
+        return whole
+    parts = [_spread(part, whole) for part in inputs]
+    rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    return replace(whole, tokens=np.arange(-1, -1 - len(rows), -1, dtype=np.int32), embeddings=rows)
 
 
 def _spread(cropped: Floats, step: Step) -> Floats:

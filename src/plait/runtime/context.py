@@ -10,7 +10,7 @@ from pathlib import Path
 from plait.adapter import Adapter, Changes, Mix
 from plait.backends.base import Backend, Storage
 from plait.batch import Batch, Span
-from plait.errors import InputError, NoRoomError, PlaitError, UnsupportedError
+from plait.errors import InputError, LostError, NoRoomError, PlaitError, UnsupportedError
 from plait.formats.files import Reader
 from plait.graph.state import PAGE, Paged
 from plait.memory.ledger import Draft, Ledger
@@ -42,7 +42,7 @@ Wanted = tuple[Hidden, tuple[int, ...], bool, bool, int | None]
 class Context:
     """Sequences numbered from 0, in one pool of pages. Calls from several threads take turns.
 
-    A call that raises, or is interrupted, leaves the sequences as they were.
+    A call that raises, or is interrupted, leaves the sequences as they were, except that `LostError` empties them all.
 
     Args:
         size: The most rows over all sequences. It defaults to the trained length, and is capped by free memory.
@@ -84,7 +84,8 @@ class Context:
         self.snapshots = allowance.snapshots if allowance else 0
         self.description = description.for_size(self.size)
         self.rules = Rules(description, self.sequences)
-        self._ledger = Ledger(self.size, pages, allowance)
+        self._empty = partial(Ledger, self.size, pages, allowance)
+        self._ledger = self._empty()
         pools = (allowance.pages + 1, allowance.slots + 1) if allowance else (0, 0)
         self._storage: Storage | None = backend.storage(states, pages, self.kv_type, *pools)
         self._programs: dict[Wanted, Program] = {}
@@ -122,10 +123,11 @@ class Context:
         self.rules.check_contents(spans)
         shortlist = bool(shortlist and logits and self.shortlists)
         head_rows = None if head_rows is None else whole("head_rows", head_rows, 1)
-        with self._lock:
+        with self._computing():
             program, columns = self._program((hidden, layers, bool(logits), shortlist, head_rows), spans)
             if self.rules.causal:
-                draft, micro_batches = self._plan(list(enumerate(spans)), self.micro_batch, columns)
+                budget = program.micro_batch(spans, self.micro_batch)
+                draft, micro_batches = self._plan(list(enumerate(spans)), budget, columns)
             else:
                 draft, micro_batches = None, self._plan_without_memory(spans, columns)
             found = program.run(micro_batches)
@@ -168,7 +170,7 @@ class Context:
             result = Result(found["logits"], found.get("hidden"), {})
             return renumbered(unpacked(result) if shortlist else result, head.tokens)
 
-        with self._lock:
+        with self._computing():
             self._open_storage()
             draft = self._ledger.draft()
             try:
@@ -179,7 +181,7 @@ class Context:
 
     def prepare(self) -> None:
         """Build the program of a plain `decode` now, so that the first prompt's time includes no compiling."""
-        with self._lock:
+        with self._computing():
             self._program(("none", (), True, False, None), ())
 
     def length(self, seq: int = 0) -> int:
@@ -232,7 +234,7 @@ class Context:
     def save(self, path: str | os.PathLike[str], seq: int = 0) -> None:
         """Write a sequence to a file, which is replaced whole or not at all."""
         seq, target, form = self._sequence(seq), _path(path), self._format()
-        with self._lock:
+        with self._computing():
             saved.save(target, form, self._ledger.history(seq), self._open_storage())
 
     def load(
@@ -245,7 +247,7 @@ class Context:
         seq, reader, form = self._sequence(seq), Reader(_path(path)), self._format()
         file = saved.SavedFile(reader, form)
         file.check_adapters(Mix.of(adapters).key)
-        with self._lock:
+        with self._computing():
             storage, ledger = self._open_storage(), self._ledger
             before, draft = ledger.history(seq), ledger.draft()
             draft.cut(seq, 0)
@@ -272,6 +274,16 @@ class Context:
             self._drafts.clear()
             self._adapted.clear()
             self._ledger = Ledger(0, 0)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """A turn in which the storage is used."""
+        with self._lock:
+            try:
+                yield
+            except LostError:
+                self._ledger = self._empty()
+                raise
 
     def _plan(self, spans: Sequence[tuple[int, Span]], budget: int, columns: Columns) -> tuple[Draft, list[MicroBatch]]:
         draft = self._ledger.draft()
