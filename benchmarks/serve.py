@@ -48,12 +48,13 @@ def rate(generate: Callable[[], int]) -> float:
     return generate() / (time.perf_counter() - start)
 
 
-def compare(ways: dict[str, Callable[[], float]], repeats: int) -> None:
+def compare(ways: dict[str, Callable[[], float]], repeats: int) -> np.ndarray:
     """The ways take turns, and the first is the baseline. The first round compiles and fills the cache."""
     rates = np.array([[way() for way in ways.values()] for _ in range(repeats + 1)])[1:]
     for name, own, ratios in zip(ways, rates.T, (rates / rates[:, :1]).T, strict=True):
         spread = f"{statistics.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
         print(f"{name:24}{statistics.median(own):8.1f} tokens/s  {spread}")
+    return rates
 
 
 def one_client(server: Server, args: argparse.Namespace) -> None:

@@ -80,7 +80,7 @@ def test_an_open_address_gets_a_key_unless_that_is_turned_off(tiny, monkeypatch,
     served = []
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     monkeypatch.setattr("plait.server.access.is_loopback", lambda host: False)
-    monkeypatch.setattr("plait.server.run.serve", lambda service, listener: served.append(service.settings))
+    monkeypatch.setattr("plait.server.run.serve", lambda app, settings, listener: served.append(settings))
     assert main(["serve", str(tiny("llama").folder), "--port", "0", *flags]) == 0
     printed = capsys.readouterr().err
     assert len(served[0].keys) == count

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from plait.api.loaded import CACHED_SEQUENCES, Setup, notice
 from plait.backends.base import Backend
@@ -27,12 +27,21 @@ _LEAST_ROWS = 8192
 _LEAST_SLOTS = 8
 
 
+@runtime_checkable
+class Spread(Protocol):
+    """Devices elsewhere, which place a model for themselves. Encoders and draft models stay on this machine."""
+
+    def backend(
+        self, graph: Graph, needs: "Needs", threads: int | None, notify: Callable[[str], None] | None
+    ) -> Backend: ...
+
+
 class Devices:
     """Building one checks the arguments and finds the GPUs, so that a mistake shows before a model is opened."""
 
     def __init__(
         self,
-        device: str | Sequence[str],
+        device: str | Sequence[str] | Spread,
         threads: int | None,
         gpu_layers: int | None,
         cpu_moe: bool | int,
@@ -47,6 +56,9 @@ class Devices:
         self._cpu_moe = sys.maxsize * cpu_moe if isinstance(cpu_moe, bool) else whole("cpu_moe", cpu_moe)
         self._expert_cache = None if expert_cache is None else parse_budget(expert_cache)
         self._setup, self._notify = setup, None if setup.quiet else notice
+        self._spread: Spread | None = None
+        if isinstance(device, Spread):
+            self._spread, device = device, "cpu"
         given = [str(name) for name in device] if isinstance(device, list | tuple) else str(device).split(",")
         names = [_canonical(name) for name in given]
         if not names or len(set(names)) < len(names):
@@ -76,6 +88,10 @@ class Devices:
 
     def load(self, description: Description, recoded: bool = False) -> Backend:
         graph = description.loadable()
+        if self._spread:
+            backend = self._spread.backend(graph, self._needs(description, graph), self._threads, self._notify)
+            backend.load(graph)
+            return backend
         placement = self._plan(description, graph) if self._has_choices(graph) else None
         if recoded and placement and placement.parts[0].cached:
             problem = "quant with an expert cache in RAM would quantize an expert again at every miss"
@@ -114,13 +130,15 @@ class Devices:
                 return whole
             return with_head(weights_in(Graph(description.graph().outputs), packed), whole, layers)
 
-        if not self._gpus:
+        if not (self._gpus or self._spread):
             return Needs(layers, weights())
-        from plait.backends.cuda.weights import packed_bytes
-
         rows = setup.context_size or min(description.usual_size, _LEAST_ROWS)
         budget = Budget(states, kv_layout(setup.kv_type, states), description.causal, setup.micro_batch)
         room = budget.least(rows, setup.max_sequences + CACHED_SEQUENCES, _LEAST_SLOTS)
+        if self._spread:
+            return Needs(layers, weights(), states, room, scratch=not description.causal)
+        from plait.backends.cuda.weights import packed_bytes
+
         return Needs(layers, weights(packed_bytes), states, room, scratch=not description.causal)
 
     def _placed(self, graph: Graph, placement: "Placement") -> Backend:

@@ -8,7 +8,7 @@ from plait.api.starting import collector_paused, memory_for
 from plait.errors import InputError
 
 if TYPE_CHECKING:
-    from plait.api.devices import Devices
+    from plait.api.devices import Devices, Spread
     from plait.api.drafters import Speculate
     from plait.api.model import Model
     from plait.engine.images import Eyes
@@ -31,7 +31,7 @@ def load(
     draft_min: int = 0,
     quant: str | None = None,
     threads: int | None = None,
-    device: str | Sequence[str] = "cpu",
+    device: "str | Sequence[str] | Spread" = "cpu",
     gpu_layers: int | None = None,
     cpu_moe: bool | int = False,
     tensor_devices: Mapping[str, str] | None = None,

@@ -10,6 +10,7 @@ from plait.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from plait.api import Model
+    from plait.api.devices import Spread
 
 _DRAFT = ("-md", "--model-draft", "--spec-draft-model", "-hfd", "--hf-repo-draft")
 _DRAFT_MIN = "check this many guesses whatever they cost (0)"
@@ -67,7 +68,7 @@ def _tensor_devices(flags: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def load(args: Namespace, chat_template: str | None = None) -> "Model":
+def load(args: Namespace, chat_template: str | None = None, stages: "Spread | None" = None) -> "Model":
     if args.cache_type_k != args.cache_type_v:
         raise UnsupportedError(f"-ctk {args.cache_type_k} with -ctv {args.cache_type_v}: give both the same type")
     rope = {
@@ -87,7 +88,7 @@ def load(args: Namespace, chat_template: str | None = None) -> "Model":
         draft_min=args.draft_min,
         quant=args.quant,
         threads=None if args.threads in (0, -1) else args.threads,
-        device=args.device,
+        device=stages or args.device,
         gpu_layers=args.gpu_layers,
         cpu_moe=args.cpu_moe or args.n_cpu_moe,
         tensor_devices=_tensor_devices(args.override_tensor or ()),

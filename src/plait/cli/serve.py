@@ -4,14 +4,22 @@ import os
 import re
 import secrets
 from argparse import SUPPRESS, Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from plait.cli import adapters, loading, sampling
+from plait.cli import adapters, cluster, loading, sampling
 from plait.cli.parser import Parser, UsageError, refuse_words
 from plait.cli.run import json_object
 from plait.cli.terminal import note, read_input
 from plait.runtime.checks import whole
 from plait.server.settings import IMAGE_BODY_MIB, Settings
+
+if TYPE_CHECKING:
+    from plait.api.devices import Spread
+    from plait.server.service import Service
 
 # llama-server's switches for what is always on here.
 _ALWAYS_ON = (
@@ -46,6 +54,7 @@ def configure(parser: Parser) -> None:
     sizes = f"{defaults.max_body >> 20}, or {IMAGE_BODY_MIB} for a model that reads images"
     add("--max-body-mib", type=int, metavar="N", help=f"a body's size ({sizes})")
     add("-to", "--timeout", type=int, default=defaults.timeout, metavar="N", help="seconds that a client may stall")
+    cluster.add_flags(parser)
     loading.add_flags(parser)
     adapters.add_flags(parser)
     sampling.add_flags(parser)
@@ -54,11 +63,11 @@ def configure(parser: Parser) -> None:
 
 def execute(args: Namespace) -> None:
     from plait.server.access import host_name, is_loopback
-    from plait.server.adapters import Adapters
+    from plait.server.app import create_app
     from plait.server.run import listen, serve
-    from plait.server.service import Service
 
     refuse_words(args.words)
+    cluster.check(args)
     if args.parallel == -1:
         args.parallel = Settings().parallel
     template = None if args.chat_template_file is None else read_input(args.chat_template_file)
@@ -86,15 +95,39 @@ def execute(args: Namespace) -> None:
             pooling=None if args.pooling == "rank" else args.pooling,  # a reranker needs no telling
             log=(lambda line: None) if args.quiet else note,
         )
-        with loading.load(args, template) as model:
-            # A broken tokenizer, default or template is reported now, not to each client.
-            _ = model.tokenizer, model.options(settings.options), template is None or model.template
-            if body_mib or model.reads_images:
-                settings = replace(settings, max_body=(body_mib or IMAGE_BODY_MIB) << 20)
-            loras = adapters.loras(model, args)
-            if args.lora_init_without_apply:
-                loras = dict.fromkeys(loras, 0.0)
-            serve(Service(model, settings, Adapters(loras, adapters.control_vectors(model, args))), listener)
+        opener = partial(_service, args, template, body_mib)
+        if args.replicas:
+            with cluster.replicas(args, opener, settings, listener) as app:
+                serve(app, settings, listener)
+        else:
+            with cluster.stages(args) as stages, opener(settings, args.threads, stages) as service:
+                serve(create_app(service), settings, listener)
+
+
+@contextmanager
+def _service(
+    args: Namespace,
+    template: str | None,
+    body_mib: int | None,
+    settings: Settings,
+    threads: int | None,
+    stages: "Spread | None" = None,
+) -> Iterator["Service"]:
+    """Each replica calls this too, in its own process."""
+    from plait.server.adapters import Adapters
+    from plait.server.service import Service
+
+    args.threads = threads
+    with loading.load(args, template, stages) as model:
+        # A broken tokenizer, default or template is reported now, not to each client.
+        _ = model.tokenizer, model.options(settings.options), template is None or model.template
+        if body_mib or model.reads_images:
+            settings = replace(settings, max_body=(body_mib or IMAGE_BODY_MIB) << 20)
+        loras = adapters.loras(model, args)
+        if args.lora_init_without_apply:
+            loras = dict.fromkeys(loras, 0.0)
+        with closing(Service(model, settings, Adapters(loras, adapters.control_vectors(model, args)))) as service:
+            yield service
 
 
 def _keys(args: Namespace) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from plait.server import anthropic, page, responses, status
 from plait.server.failures import Failure
@@ -10,6 +11,7 @@ from plait.server.guard import Dialect, Guard
 from plait.server.llama import completion, lora, props, text, vectors
 from plait.server.openai import chat, completions, embeddings, models
 from plait.server.service import Service
+from plait.server.settings import Settings
 
 DIALECTS = (
     Dialect(status.health_router, public=True),
@@ -31,9 +33,14 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for dialect in DIALECTS:
         app.include_router(dialect.router)
-    app.add_middleware(Guard, settings=service.settings, dialects=DIALECTS)
-    if origins := service.settings.allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(guarded, service.settings)
+    return app
+
+
+def guarded(app: ASGIApp, /, settings: Settings) -> ASGIApp:
+    app = Guard(app, settings, DIALECTS)
+    if origins := settings.allowed_origins:
+        return CORSMiddleware(app, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     return app
 
 

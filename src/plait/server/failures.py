@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from plait.errors import ContextLengthError, NoRoomError, PlaitError
+from plait.errors import ContextLengthError, NoRoomError, PlaitError, UnavailableError
 
 
 class Failure(PlaitError):
@@ -28,6 +28,8 @@ def as_failure(error: BaseException) -> Failure:
             return Failure(400, str(error), "context_length_exceeded")
         case NoRoomError() | MemoryError():
             return Failure(503, str(error) or "out of memory")
+        case UnavailableError():
+            return Failure(503, str(error), "unavailable")
         case PlaitError():
             return Failure(400, str(error))
     return Failure(500, f"internal error ({type(error).__name__}); the server's log says where")

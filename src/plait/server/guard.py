@@ -77,7 +77,7 @@ class Guard:
             elif not outlet.complete:
                 note = f" (ended by error {failure.status})"
                 await outlet({"type": "http.response.body", "body": event(body, "error").encode()})
-        if scope["method"] == "POST":
+        if scope["method"] == "POST" and self._settings.logs_requests:
             # Only a route's own path is logged, as any other is the client's text.
             path = getattr(scope.get("route"), "path", "-")
             self._settings.log(f"POST {path} {outlet.status or '-'} {perf_counter() - start:.2f} s{note}")

@@ -7,11 +7,11 @@ from functools import partial
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from plait.errors import InputError
-from plait.server.app import create_app
 from plait.server.connection import Connection
-from plait.server.service import Service
+from plait.server.settings import Settings
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -27,11 +27,12 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(service: Service, listener: socket.socket) -> None:
+def serve(app: ASGIApp, settings: Settings, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, once running requests have finished. A second Ctrl-C does not wait."""
     config = uvicorn.Config(
-        create_app(service),
-        http=partial(Connection, patience=service.settings.timeout),  # type: ignore[arg-type]
+        app,
+        http=partial(Connection, patience=settings.timeout),  # type: ignore[arg-type]
+        loop="asyncio",  # not uvloop, which comes with Ray: what else is installed must change nothing
         lifespan="off",
         ws="none",
         log_level="error",
@@ -43,18 +44,15 @@ def serve(service: Service, listener: socket.socket) -> None:
     )
     # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    try:
-        _Server(config, service).run([listener])
-    finally:
-        service.close()
+    _Server(config, settings).run([listener])
 
 
 class _Server(uvicorn.Server):
     """Sleeps until a signal comes, where uvicorn's own wakes ten times a second to look."""
 
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, settings: Settings) -> None:
         super().__init__(config)
-        self._log = service.settings.log
+        self._log = settings.log
         self._stop = asyncio.Event()
 
     async def main_loop(self) -> None:

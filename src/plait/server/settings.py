@@ -32,3 +32,4 @@ class Settings:
     reasoning_budget: int | None = None
     pooling: Any = None
     log: Callable[[str], None] = lambda line: None
+    logs_requests: bool = True  # a replica leaves that to its front

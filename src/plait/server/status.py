@@ -9,8 +9,10 @@ from prometheus_client.registry import Collector
 
 from plait.engine.engine import Engine
 from plait.memory.experts import ExpertCache
-from plait.server.service import Served
+from plait.server.service import Served, Service
 from plait.server.wire import json_response
+
+METRICS_TYPE = "text/plain; version=0.0.4"
 
 health_router = APIRouter()
 metrics_router = APIRouter()
@@ -24,10 +26,14 @@ async def health() -> Response:
 
 @metrics_router.get("/metrics")
 async def metrics(service: Served) -> Response:
+    return Response(metrics_text(service), media_type=METRICS_TYPE)
+
+
+def metrics_text(service: Service) -> bytes:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(service.model.engine))
     registry.register(_ExpertCollector(service.model.backend.expert_caches))
-    return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+    return generate_latest(registry)
 
 
 class _ExpertCollector(Collector):
