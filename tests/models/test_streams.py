@@ -19,6 +19,7 @@ from plait.formats import open_checkpoint
 from plait.formats.gguf_writer import write_gguf
 from plait.models import describe
 from plait.models.rows import concatenated
+from tests.adapter_files import save_peft
 from tests.models.running import TOLERANCE, batch, embedded, every_row, reference, running, tokens
 from tests.models.test_mtp import GUESSES, PROMPT, after_prompt
 from tests.models.test_peer import peer
@@ -144,16 +145,33 @@ def changed(source, **settings):
     return replace(file, metadata={**file.metadata, **{f"{prefix}.{key}": value for key, value in settings.items()}})
 
 
-def test_the_layouts_of_llama_cpps_converter_give_the_same_bits(tiny):
-    ling = changed(tiny("bailingmoe3").gguf, **{"attention.value_length": 32})
-    qwen = open_checkpoint(tiny("qwen4exp").gguf)
-    tensors = dict(qwen.tensors)
-    for stem in [name.removesuffix("_inject.weight") for name in tensors if name.endswith("_inject.weight")]:
-        fused = f"{stem}_down_inject.weight"
-        tensors[fused] = concatenated(fused, [tensors.pop(f"{stem}_{part}.weight") for part in ("down", "inject")])
-    for name, file in (("bailingmoe3", ling), ("qwen4exp", replace(qwen, tensors=tensors))):
-        usual = describe(open_checkpoint(tiny(name).gguf))
-        assert np.array_equal(every_row(describe(file), PROMPT), every_row(usual, PROMPT))
+def test_the_value_width_that_llama_cpps_converter_gives_ling_changes_nothing(tiny):
+    usual, theirs = (describe(changed(tiny("bailingmoe3").gguf, **{"attention.value_length": n})) for n in (96, 32))
+    assert np.array_equal(every_row(theirs, PROMPT), every_row(usual, PROMPT))
+
+
+def test_matrices_that_llama_cpps_converter_fuses_give_the_same_bits_and_take_adapters(tiny, tmp_path):
+    base, results = tiny("qwen4exp"), []
+    file = open_checkpoint(base.gguf)
+    tensors = dict(file.tensors)
+    for stem, *pair in [
+        ("hc_attn", "down", "inject"),
+        ("hc_ffn", "down", "inject"),
+        ("attn", "qkv", "gate"),
+        ("ssm", "beta", "alpha"),
+    ]:
+        fused = f"blk.0.{stem}_{'_'.join(pair)}.weight"
+        tensors[fused] = concatenated(fused, [tensors.pop(f"blk.0.{stem}_{part}.weight") for part in pair])
+    write_gguf(tmp_path / "fused.gguf", file.metadata, tensors)
+    save_peft(base, tmp_path / "adapter", target_modules=r".*layers\.0\..*(in_proj_.*|weight_down|inject_weight)")
+    for path in (base.gguf, tmp_path / "fused.gguf"):
+        with plait.load(path, threads=1) as model:
+            spans = (
+                {"tokens": PROMPT},
+                {"tokens": PROMPT, "seq": 1, "adapters": {model.load_adapter(tmp_path / "adapter"): 1}},
+            )
+            results.append(model.context(size=128).decode(batch(*spans)).logits)
+    assert np.array_equal(*results) and nmse(*np.split(results[0], 2)) > TOLERANCE
 
 
 @pytest.mark.peer

@@ -16,7 +16,9 @@ from plait.quant.tensor import Tensor
 TABLE, HEAD = "token_embd.weight", "output.weight"
 _FUSED = MappingProxyType(
     {f"ffn_gate_up{kind}": (f"ffn_gate{kind}", f"ffn_up{kind}") for kind in ("", "_exps", "_shexp")}
-    | {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
+    | {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "qk_proj": ("q_proj", "k_proj")}
+    | {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+    | {f"hc_{kind}_down_inject": (f"hc_{kind}_down", f"hc_{kind}_inject") for kind in ("attn", "ffn")}
 )
 
 
@@ -71,6 +73,9 @@ def _regrouped(name: str, pair: LowRank, model: Description) -> Iterator[tuple[s
     if kind.endswith("_shexp") and not stored("ffn_gate_inp"):
         # A shared expert with no routed ones beside it is stored as the plain FFN.
         yield from fitted({name.replace("_shexp", ""): pair}, model).items()
+    elif kind == "ssm_g_a" and stored("attn_kv_a_mqa"):
+        # Ling's two kinds of layer give their gates one name.
+        yield f"{block}.attn_gate.weight", pair
     elif kind in _FUSED and all(apart := [stored(part) for part in _FUSED[kind]]):
         ends = np.cumsum([tensor.shape[-2] for tensor in apart[:-1] if tensor])
         yield from parted(_FUSED[kind], np.split(pair.b, ends, axis=-2))

@@ -58,6 +58,6 @@ QWEN4_EXP = Family(
     build,
     SOURCES,
     arrange=tile_heads,
-    mtp=Mtp(partial(_layers, trunk=False), stream_norm, _conclude),
+    mtp=Mtp(partial(_layers, trunk=False), hnorm=stream_norm, conclude=_conclude),
     notes="[Qwen3.8-Flash-Next](streams.md), with images",
 )

@@ -7,7 +7,7 @@ import numpy as np
 from plait.backends.cpu.kernels import groups
 from plait.backends.cpu.kernels.segments import Heads
 from plait.backends.cpu.lower.calls import Calls, Rules
-from plait.backends.cpu.program import Call, Register
+from plait.backends.cpu.program import Argument, Call, Register
 from plait.graph.ngrams import Ngrams, Tokens
 from plait.graph.pooling import Pooled
 
@@ -29,8 +29,8 @@ def _ngrams(calls: Calls, node: Ngrams) -> None:
     table = calls.weights.matrices[node.table]
     numbers = (np.array(values, np.int64) for values in (node.multipliers, node.sizes, node.offsets))
     settings: dict[str, Any] = {"width": node.table.width, "length": node.recent.width, "each": node.each}
-    arguments = (node.recent, table.data, table.blocks, *numbers, node.end)
-    calls.row(node, groups.ngrams, *arguments, layout=node.table.layout, **settings)
+    arguments: tuple[Argument, ...] = (table.data, table.blocks, *numbers, node.end)
+    calls.row(node, groups.ngrams, node.recent, *arguments, layout=node.table.layout, **settings)
 
 
 RULES: Rules = ((Pooled, _pooled), (Tokens, _tokens), (Ngrams, _ngrams))

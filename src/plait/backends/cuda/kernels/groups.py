@@ -79,7 +79,8 @@ def ngrams(
     take_turn()
     row, head = tl.program_id(0), tl.program_id(1)
     mixed, ended = tl.full((), 0, tl.int64), head < 0
-    for back in tl.static_range(RECENT.width):
+    LENGTH: tl.constexpr = RECENT.width
+    for back in tl.static_range(LENGTH):
         token = tl.clamp(read(recent, RECENT, row, back, True), 0.0, MAX_TOKEN).to(tl.int64)
         if back > 0:
             ended |= token == END
