@@ -150,11 +150,14 @@ def multiply_band(
         for first in k.range(0, blocks, chunk_blocks):
             held = (blocks - first).min(chunk_blocks)
             chunk = source + first * (panel * form.block_bytes)
-            _unpack_chunk(k, form, chunk, held, scratch.view(u32))
+            # Unpacking and the tiles each ask for half of a later chunk, so that memory never waits for either.
+            later = chunk + (_AHEAD // 2 + chunk_blocks * form.block_bytes) * panel
+            _unpack_chunk(k, form, chunk, held, scratch.view(u32), later)
+            later += held * (panel * form.block_bytes // 2)
             activations = band + first // chunk_blocks * count * chunk_bytes
             for row, size in k.tiles(count, form.rows):
                 pointers = [activations + (row + i) * chunk_bytes for i in range(size)]
-                _tile(k, form, chunk, scratch.view(u32), held * (form.block // 32), pointers, totals + row * panel)
+                _tile(k, form, later, scratch.view(u32), held * (form.block // 32), pointers, totals + row * panel)
         for row in k.range(count):
             target(row)[0] = totals.load(row * panel, panel)
 
@@ -183,26 +186,26 @@ def _one_row(k: Kernel, form: Format, source: Pointer, blocks: Value, x: Pointer
     return total
 
 
-def _unpack_chunk(k: Kernel, form: Format, source: Pointer, blocks: Value, unpacked: Pointer) -> None:
-    panel = k.isa.panel
+def _unpack_chunk(k: Kernel, form: Format, source: Pointer, blocks: Value, unpacked: Pointer, later: Pointer) -> None:
+    panel, share = k.isa.panel, k.isa.panel * form.block_bytes * form.group // form.block // 2
     for block in k.range(blocks):
         target = unpacked + block * (form.block // form.group * form.lines * panel)
-        for _, lines in _groups(k, form, source + block * (panel * form.block_bytes)):
+        for column, lines in _groups(k, form, source + block * (panel * form.block_bytes)):
+            _ask_for(later + block * (panel * form.block_bytes // 2) + column // form.group * share, share)
             for line in lines:
                 target[0] = line.view(u32)
                 target += panel
 
 
 def _tile(
-    k: Kernel, form: Format, chunk: Pointer, unpacked: Pointer, steps: Value, rows: list[Pointer], totals: Pointer
+    k: Kernel, form: Format, later: Pointer, unpacked: Pointer, steps: Value, rows: list[Pointer], totals: Pointer
 ) -> None:
     """Add `steps` times 32 unpacked columns to a few rows' totals."""
-    panel, share = k.isa.panel, k.isa.panel * form.block_bytes * 32 // form.block
+    panel, share = k.isa.panel, k.isa.panel * form.block_bytes * 32 // form.block // 2
     homes = [Variable(totals + i * panel, panel) for i in range(len(rows))]
     sums = [k.variable(home) for home in homes] if form.holds_totals else homes
     for step in k.range(steps):
-        # The next chunk is unpacked in one burst, so all of it must have arrived by then.
-        _ask_for(chunk + _AHEAD // 2 * panel + (step + CHUNK // 32) * share, share)
+        _ask_for(later + step * share, share)
         streamed = len(rows) * form.activation_bytes
         _ask_for(rows[0] + (step + CHUNK // 32) * streamed, streamed)
         for column in range(0, 32, form.group):
