@@ -48,3 +48,12 @@ def published():
             pytest.skip(str(error))
 
     return cache(fetch)
+
+
+@pytest.fixture(scope="session")
+def decider(tiny, tmp_path_factory):
+    """decider("d3") is a small random decision model. tests/deciders.py has the names."""
+    from tests.deciders import make
+
+    made = cache(lambda name: make(name, tmp_path_factory.mktemp(name), tiny, made))
+    return made

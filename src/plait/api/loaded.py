@@ -24,6 +24,7 @@ from plait.text.tokenizer import Tokenizer, all_below
 
 if TYPE_CHECKING:
     from plait.api.drafters import Drafters
+    from plait.engine.deciding import Decider
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -80,6 +81,8 @@ class Loaded:
         self._adapters: WeakSet[Adapter] = WeakSet()
         self._lock = threading.Lock()  # keeps a new context or adapter from slipping past `close`
         self._closed = False
+        self._decider: Decider | None = None
+        self._making_decider = threading.Lock()
         self._context = self._new_context(setup, setup.max_sequences + CACHED_SEQUENCES, None, drafters.share)
         if description.generates and not backend.remote:
             self._context.prepare()

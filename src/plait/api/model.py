@@ -123,7 +123,8 @@ class Model(Scoring):
 
     def _check_generates(self) -> None:
         if not self.description.generates:
-            raise UnsupportedError(f"{self.name} cannot generate text: it is a model for embedding or reranking")
+            use = "decisions" if self.description.decision else "embedding or reranking"
+            raise UnsupportedError(f"{self.name} cannot generate text: it is a model for {use}")
 
     def _requests(self, adapters: Scales | None = None, **options: Any) -> Callable[[PromptLike], Request]:
         sampling, scales = self.options(options), self._scales(adapters)

@@ -1,8 +1,8 @@
 """The calls that read texts and write none: embedding, reranking and deciding."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from plait.api.loaded import Loaded, each
 from plait.engine.adapting import Scales
@@ -10,6 +10,10 @@ from plait.engine.embedding import Embedder, Floats, Item, Pooling, normalized
 from plait.engine.engine import longest_sequence
 from plait.engine.progress import progress_bar
 from plait.errors import InputError, UnsupportedError
+from plait.media.picture import Picture
+
+if TYPE_CHECKING:
+    from plait.engine.deciding import Decider, Inquiry
 
 
 class Scoring(Loaded):
@@ -58,8 +62,49 @@ class Scoring(Loaded):
         embedder = self._embedder
         return each("documents", documents, lambda document: embedder.pair(query, document, truncate))
 
+    def decide(
+        self,
+        state: object,
+        questions: Mapping[str, Mapping[str, Any]],
+        *,
+        images: Iterable[object] = (),
+        adapters: Scales | None = None,
+    ) -> dict[str, dict[str, Any]]:
+        """A decision model's answer to each question about the state, under its name. See docs/decisions.md."""
+        inquiry, answers = self.inquiry(state, questions, images=images, adapters=adapters), {}
+        with progress_bar("Deciding", len(inquiry.names), shown=not self._setup.quiet, delay=1) as advance:
+            for step in inquiry.steps:
+                answers.update(self.decider.run(step))
+                advance(len(step.asked))
+        return {name: answers[name] for name in inquiry.names}
+
+    def inquiry(
+        self, state: object, questions: object, *, images: Iterable[object] = (), adapters: Scales | None = None
+    ) -> "Inquiry":
+        """What `decide` would compute, checked, for callers that hand its steps to `decider` themselves."""
+        decider = self.decider
+        sights = each("images", images, lambda image: self._eyes.look(Picture.of(image)))
+        return decider.inquiry(state, questions, sights, self._scales(adapters))
+
+    @property
+    def decider(self) -> "Decider":
+        from plait.engine.deciding import Decider
+
+        if not (decision := self.description.decision):
+            raise UnsupportedError(f"{self.name} is not a decision model")
+        with self._making_decider:
+            # Two would each take the context for their own.
+            if not self._decider:
+                own = (
+                    [self.load_adapter(self.description.checkpoint.path / decision.adapter)] if decision.adapter else []
+                )
+                self._decider = Decider(self._context, self.tokenizer, decision, dict.fromkeys(own, 1.0))
+        return self._decider
+
     @cached_property
     def _embedder(self) -> Embedder:
+        if self.description.decision:
+            raise UnsupportedError(f"{self.name} is a decision model: it answers `decide`, and embeds nothing")
         # A decoder stores what it embeds, which must not disturb the engine's sequences.
         context = self.context(self._context.size) if self.description.causal else self._context
         limit = min(longest_sequence(context), self._setup.context_size or self.description.max_length)

@@ -67,9 +67,10 @@ def _model_facts(checkpoint: Checkpoint) -> dict[str, Any]:
         model = describe(checkpoint)
     except (FileError, UnsupportedError) as error:
         return {"runs": False, "problem": str(error)}
+    scoring = "rerank" if model.pooling == "rank" else "embed"
     return {
         "runs": True,
-        "use": "generate" if model.generates else "rerank" if model.pooling == "rank" else "embed",
+        "use": "generate" if model.generates else "decide" if model.decision else scoring,
         "layers": model.layers,
         "width": model.width,
         "context_length": model.context_length,

@@ -121,6 +121,7 @@ def _service(
     with loading.load(args, template, stages) as model:
         # A broken tokenizer, default or template is reported now, not to each client.
         _ = model.tokenizer, model.options(settings.options), template is None or model.template
+        _ = model.description.decision and model.decider
         if body_mib or model.reads_images:
             settings = replace(settings, max_body=(body_mib or IMAGE_BODY_MIB) << 20)
         loras = adapters.loras(model, args)

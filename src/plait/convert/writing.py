@@ -160,6 +160,11 @@ def convert(
         raise InputError(f"{checkpoint.name} is no EAGLE-3, DFlash or Gemma 4 assistant, so it takes no target model")
     recoder = replace(quantizer(mix.name, checkpoint), importance=importance, requantize=requantize, leftover=F16)
     description = describe(checkpoint, recode=recoder)
+    if description.decision and (folder := description.decision.adapter):
+        raise UnsupportedError(
+            f"{checkpoint.name} decides with the LoRA in {folder}/, which one GGUF file cannot hold; load the folder, "
+            "with --quant if you wish"
+        )
     metadata, unguided = dict(description.metadata), _unguided(recoder)
     if checkpoint.kind == "hf":
         metadata |= gguf_metadata(checkpoint.path, description.vocab_size)

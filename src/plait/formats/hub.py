@@ -13,6 +13,7 @@ from plait.errors import FileError, PlaitError, UnsupportedError
 from plait.formats.files import atomic_path, read_object
 from plait.formats.selection import PEFT_CONFIG, select
 from plait.formats.settings import Settings
+from plait.formats.wrapped import is_package, unwrapped
 
 NAME = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[-.\w]*/\w[-.\w]*)(?::([-.\w/]+))?", re.ASCII)
 # Beside the snapshots: which files the repository has. Without it, a file that another program had no use for
@@ -50,7 +51,9 @@ def _download(repo: str, tag: str | None, weights: bool, screen: Screen | None, 
     needed = select(repo, files, tag, weights=weights)
     if screen and "config.json" in needed:
         try:
-            screen(read_object(Path(huggingface_hub.hf_hub_download(repo, "config.json", cache_dir=home.parent))))
+            config = read_object(Path(huggingface_hub.hf_hub_download(repo, "config.json", cache_dir=home.parent)))
+            if not is_package(config):
+                screen(unwrapped(config))
         except UnsupportedError as error:
             raise UnsupportedError(f"{repo}: {error}") from None
     patterns = [glob.escape(file) for file in needed]

@@ -10,6 +10,7 @@ from plait.errors import FileError, UnsupportedError
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.files import Entry, Reader, parse_json, read_object
 from plait.formats.settings import Settings
+from plait.formats.wrapped import BACKBONE, is_package, unwrapped
 from plait.quant.layouts import FLOATS, Layout
 from plait.quant.tensor import Tensor
 
@@ -82,4 +83,6 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
 
 def read_folder(folder: Path, *, weights: bool = True) -> Checkpoint:
     config = read_object(folder / "config.json", optional=not weights)
-    return Checkpoint("hf", folder.resolve().name, folder, config, _read_weights(folder) if weights else {})
+    home = folder / BACKBONE if is_package(config) else folder
+    config = unwrapped(config) if home is folder else read_object(home / "config.json", optional=not weights)
+    return Checkpoint("hf", folder.resolve().name, folder, config, _read_weights(home) if weights else {})

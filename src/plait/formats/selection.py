@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from plait.errors import FileError, UnsupportedError
 from plait.formats.gguf_reader import SHARD
 from plait.formats.safetensors import INDEX, WEIGHTS
+from plait.formats.wrapped import BACKBONE, DECISION_SETTINGS
 
 PEFT_CONFIG = "adapter_config.json"
 
@@ -14,6 +15,13 @@ _SETTINGS = re.compile(
     r"(config|generation_config|modules|sentence_bert_config|config_sentence_transformers|\d+_\w+/config"
     r"|tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template|vocab|(pre)?processor_config)\.json"
     r"|(chat_template|additional_chat_templates/\w+)\.jinja|vocab\.txt|merges\.txt|tokenizer\.model"
+)
+_DECISION_SETTINGS = re.compile(
+    rf"(decision|decision_config|judge_config|calibration|score_bias|{BACKBONE}/config)\.json|decision_template\.jinja"
+)
+_DECISION_WEIGHTS = re.compile(
+    rf"(readout|head|decision_head)\.safetensors|{BACKBONE}/model[-.\w]*\.safetensors(\.index\.json)?"
+    r"|[\w-]+/adapter_(config\.json|model\.safetensors)"
 )
 
 
@@ -49,6 +57,9 @@ def select(owner: str, files: Sequence[str], tag: str | None, *, weights: bool =
     stored = [file for file in files if re.fullmatch(r"model[-.\w]*-of-\d+\.safetensors", file)]
     stored = [WEIGHTS] if WEIGHTS in files else [INDEX, *stored] if INDEX in files else []
     settings = [file for file in files if _SETTINGS.fullmatch(file)]
+    if settings and any(name in files for name in DECISION_SETTINGS):
+        settings += filter(_DECISION_SETTINGS.fullmatch, files)
+        stored += filter(_DECISION_WEIGHTS.fullmatch, files)
     if tag or not settings or (not stored and any(file.lower().endswith(".gguf") for file in files)):
         return gguf_files(owner, files, tag)
     if weights and not stored:

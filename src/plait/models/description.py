@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from plait.adapter import Changes
 from plait.errors import FileError, InputError, UnsupportedError
@@ -23,6 +23,9 @@ from plait.models.hf.translate import translate
 from plait.models.scaled import Scaling
 from plait.models.trunk import Hidden, Trunk
 from plait.models.weights import Recode, Weights
+
+if TYPE_CHECKING:
+    from plait.models.decision import Decision
 
 # Keys that converters write, which change nothing that is computed here.
 _HARMLESS = (
@@ -67,7 +70,11 @@ class Description:
         self.skipped = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(drafting)}
         network = family.build(parts)
         self.pooling = settings.choice("pooling_type", dict(enumerate(keys.POOLINGS)), 0)
-        if network.scorer:
+        self.decision: Decision | None = None
+        if keys.DECISION in settings:
+            self.decision = _decision(parts, self.metadata)
+            network, self.pooling = replace(network, scorer=self.decision.head.block), "last"
+        elif network.scorer:
             self.pooling = "rank"
         elif self.pooling == "rank":
             raise UnsupportedError(f"reranking is not supported for this {self.architecture} model")
@@ -97,6 +104,8 @@ class Description:
         self.generates = self.trunk.generates
         self.multi_axis = network.multi_axis
         self.tag_count = network.tags.rows if network.tags else 0
+        if self.decision:
+            self.tag_count = max(self.tag_count, self.decision.head.tag_count)
         self.normalize = general.flag(keys.NORMALIZE, True)
         self.max_length = min(general.integer(keys.MAX_LENGTH, self.context_length), self.context_length)
         self.sampling = _sampling(general)
@@ -191,6 +200,12 @@ class Description:
         stored = self._weights.stored
         recoded = {name: used.layout.name for name, used in self.tensors.items() if used.layout != stored[name].layout}
         return fingerprint(self._source, self.overrides, recoded)
+
+
+def _decision(parts: Parts, metadata: Mapping[str, Any]) -> "Decision":
+    from plait.models.decision import Decision
+
+    return Decision(parts, metadata)
 
 
 def refuse_unread(settings: Settings) -> None:

@@ -17,6 +17,16 @@ BIDIRECTIONAL_SPANS = "plait.bidirectional_spans"
 # Nor for whether the checkpoint rotated half against half, so that its adapters' rows must move as its own did.
 ROPE_HALVES = "plait.rope_halves"
 
+# A decision model's kind and its options' labels. These follow the architecture, and GGUF has only the first two.
+DECISION = "decision.type"
+LABELS = "decision.labels"
+LABEL_TOKENS = "plait.decision.label_tokens"
+LABEL_OFFSET = "plait.decision.label_offset"
+DECISION_CAP = "plait.decision.softcap"
+DECISION_LENGTH = "plait.decision.max_length"
+DECISION_ADAPTER = "plait.decision.adapter"
+TRUE_FIRST = "plait.decision.true_first"
+
 # plait's name for a sampling default -> GGUF's.
 SAMPLING = MappingProxyType(
     {

@@ -47,6 +47,11 @@ def _span(tensor: Tensor, name: str, first: int, count: int) -> Tensor:
     return Tensor(name, tensor.layout, (count, tensor.width), lambda lo, hi: tensor.read(first + lo, first + hi))
 
 
+def picked(name: str, tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """A few of a matrix's rows, from anywhere in it."""
+    return concatenated(name, [_span(tensor, name, row, 1) for row in rows])
+
+
 def _alike(members: Sequence[Tensor]) -> Tensor:
     """The first, if all have its type and shape."""
     model = members[0]

@@ -22,7 +22,7 @@ class Trunk:
         # A file with no head of its own ties it to the table, unless the model was made to embed.
         untied = "output.weight" in parts.weights
         self.generates = parts.causal and not self.head and (untied or not embedder)
-        if self.generates or untied:
+        if self.generates or (untied and not self.head):
             weight = parts.weights.matrix("output.weight", self.table.rows, parts.width) if untied else self.table
             bias = parts.weights.optional_vector("output.bias", self.table.rows)
             self.head = self.scoring(lambda x: Linear(x, weight, bias))

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 from plait.server import anthropic, page, responses, status
 from plait.server.failures import Failure
 from plait.server.guard import Dialect, Guard
-from plait.server.llama import completion, lora, props, text, vectors
+from plait.server.llama import completion, lora, props, systemone, text, vectors
 from plait.server.openai import chat, completions, embeddings, models
 from plait.server.service import Service
 from plait.server.settings import Settings
@@ -20,7 +20,7 @@ DIALECTS = (
     Dialect(completions.router),
     Dialect(embeddings.router),
     Dialect(models.router),
-    *(Dialect(module.router) for module in (completion, lora, props, text, vectors)),
+    *(Dialect(module.router) for module in (completion, lora, props, systemone, text, vectors)),
     Dialect(responses.router),
     Dialect(anthropic.router, anthropic.error_shape),
     Dialect(page.router, public=True),

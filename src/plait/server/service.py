@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import numpy as np
 from fastapi import Depends
@@ -32,6 +32,9 @@ from plait.server.settings import (
     MAX_LOGPROBS,
     Settings,
 )
+
+if TYPE_CHECKING:
+    from plait.engine.deciding import Inquiry
 
 T = TypeVar("T")
 
@@ -98,6 +101,23 @@ class Service:
             scores[share] = found.reshape(len(share), -1)[:, 0]
         return scores, sum(lengths)
 
+    async def decide(
+        self, state: object, questions: Mapping[str, Any], pictures: Sequence[Picture]
+    ) -> tuple[dict[str, Any], int]:
+        """The answers by their questions' names, and how many tokens the prompts had."""
+
+        def check() -> "Inquiry":
+            self._check_size(len(repr(state)) + max(map(len, map(repr, questions.values())), default=0))
+            self.model.check_room(pictures)
+            return self.model.inquiry(state, questions, images=pictures, adapters=self.adapters.scales())
+
+        inquiry, answers = await self.work(check), {}
+        for step in inquiry.steps:
+            answers.update(
+                await asyncio.get_running_loop().run_in_executor(self._embedding, self.model.decider.run, step)
+            )
+        return {name: answers[name] for name in inquiry.names}, inquiry.tokens
+
     def chat_keywords(self, chat: Chat) -> dict[str, Any]:
         """What `Model.chat_request` and `Model.chat_prompt` take besides the messages."""
         return _given(
@@ -130,9 +150,7 @@ class Service:
         prompts = [opened(prompt) if isinstance(prompt, Chat) else prompt for prompt in job.prompts]
         pictures = [_pictures(prompt) for prompt in prompts]
         whole("the number of images", sum(map(len, pictures)), 0, MAX_IMAGES)
-        context = self.model.context_size
-        if (size := max(map(_size, prompts))) > max(context * CHARACTERS_PER_TOKEN, CHARACTERS_ALWAYS_READ):
-            raise ContextLengthError(f"the prompt has {size} characters or ids, but the context holds {context} tokens")
+        self._check_size(max(map(_size, prompts)))
         checked = self.model.options(options)
         for together in pictures:
             self.model.check_room(together)
@@ -145,6 +163,11 @@ class Service:
         for request in requests:
             request.special = request.special or job.special
         return requests
+
+    def _check_size(self, size: int) -> None:
+        context = self.model.context_size
+        if size > max(context * CHARACTERS_PER_TOKEN, CHARACTERS_ALWAYS_READ):
+            raise ContextLengthError(f"the prompt has {size} characters or ids, but the context holds {context} tokens")
 
     def _chat_request(self, chat: Chat, options: SamplingOptions, adapters: Scales) -> Request:
         budget = self.settings.reasoning_budget if chat.reasoning_budget is None else chat.reasoning_budget

@@ -88,15 +88,7 @@ class ChatTemplate:
                 raise TemplateError("the chat template leaves out the part of the last message that is to be continued")
             return text if end is None else text[: text.index(end)]
 
-        text = render(inputs)
-        parts = self._tokenizer.split(text)
-        masked = {name: plain(value, self._mask.hide) for name, value in inputs.items()}
-        if masked != inputs:
-            # A second rendering, in which the inputs can form no marker, shows which ones are the template's.
-            own = self._tokenizer.split(render(masked))
-            if own[1::2] != parts[1::2]:
-                parts = [self._mask.reveal(part) if isinstance(part, str) else part for part in own]
-        return self._finish(text, parts)
+        return self._finish(*own_parts(self._tokenizer, self._mask, render, inputs))
 
     def _finish(self, text: str, parts: Sequence[str | int]) -> tuple[str, list[int]]:
         ids = self._tokenizer.encode_parts(parts)
@@ -139,6 +131,21 @@ class ChatTemplate:
         return self._templates[name].render({**self._named, **inputs})
 
 
+def own_parts(
+    tokenizer: Tokenizer, mask: Mask, render: Callable[[Mapping[str, Any]], str], inputs: Mapping[str, Any]
+) -> tuple[str, list[str | int]]:
+    """The rendered text, and the same split at only those control markers that the template itself wrote."""
+    text = render(inputs)
+    parts = tokenizer.split(text)
+    masked = {name: plain(value, mask.hide) for name, value in inputs.items()}
+    if masked != inputs:
+        # A second rendering, in which the inputs can form no marker, shows which ones are the template's.
+        own = tokenizer.split(render(masked))
+        if own[1::2] != parts[1::2]:
+            parts = [mask.reveal(part) if isinstance(part, str) else part for part in own]
+    return text, parts
+
+
 def _inputs(messages: object, tools: object, add_generation_prompt: bool, options: Mapping[str, Any]) -> dict[str, Any]:
     """The template's variables, checked and copied."""
     if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
@@ -172,16 +179,18 @@ def _message(number: int, message: object) -> dict[str, Any]:
     return kept
 
 
-def plain(value: object, edit: Callable[[str], str] = str.__str__, depth: int = 0) -> Any:
+def plain(
+    value: object, edit: Callable[[str], str] = str.__str__, depth: int = 0, what: str = "the conversation"
+) -> Any:
     """A copy made of JSON's types alone, as any other object would hand the template its methods."""
     if depth > MAX_NESTING:
-        raise InputError(f"the conversation is nested more than {MAX_NESTING} levels deep")
+        raise InputError(f"{what} is nested more than {MAX_NESTING} levels deep")
     if isinstance(value, str):
         return edit(value)
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Mapping):
-        return {edit(str(key)): plain(item, edit, depth + 1) for key, item in value.items()}
+        return {edit(str(key)): plain(item, edit, depth + 1, what) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, edit, depth + 1) for item in value]
-    raise InputError(f"a conversation can hold only text, numbers, lists and dicts, not {type(value).__name__}")
+        return [plain(item, edit, depth + 1, what) for item in value]
+    raise InputError(f"{what} can hold only text, numbers, lists and dicts, not {type(value).__name__}")

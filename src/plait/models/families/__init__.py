@@ -14,6 +14,7 @@ _HOMES = MappingProxyType(
         "mistral3": "mistral3.MISTRAL3",
         "qwen2": "qwen.QWEN2",
         "qwen3": "qwen.QWEN3",
+        "vllm-decision2": "qwen.DECISION2",
         "qwen3moe": "qwen.QWEN3_MOE",
         "qwen2vl": "qwen_vl.QWEN2_VL",
         "qwen3vl": "qwen_vl.QWEN3_VL",

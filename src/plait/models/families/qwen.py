@@ -50,6 +50,7 @@ QWEN3 = Family(
     (Source("qwen3", DECODER_NAMES, translate, {"rope_theta": 10_000, "sliding_window": 4096, "head_dim": 128}),),
     notes="Also Qwen3-Embedding",
 )
+DECISION2 = Family("vllm-decision2", QWEN3.build, (), notes="Decision 2.0 on Qwen3: see [decisions](decisions.md)")
 _MOE_DEFAULTS = MappingProxyType({"rope_theta": 10_000, "norm_topk_prob": False})
 QWEN3_MOE = Family(
     "qwen3moe",

@@ -12,6 +12,7 @@ from plait.errors import FileError, UnsupportedError
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.files import read_object
 from plait.formats.settings import Settings
+from plait.formats.wrapped import DECISION_SETTINGS
 from plait.models import keys
 from plait.models.families import FAMILIES
 from plait.models.family import Family
@@ -121,7 +122,15 @@ def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
 
 
 def translate(checkpoint: Checkpoint) -> Checkpoint:
-    """The result has no tokenizer keys."""
+    """The result has no tokenizer keys, but for a decision model's template."""
+    if any((checkpoint.path / name).exists() for name in DECISION_SETTINGS):
+        from plait.models.hf.decision import translate_decider
+
+        return translate_decider(checkpoint, _language_model)
+    return _language_model(checkpoint)
+
+
+def _language_model(checkpoint: Checkpoint) -> Checkpoint:
     family, source = recognise(checkpoint.metadata)
     return translate_as(checkpoint, family.architecture, source, family.arrange)
 

@@ -59,7 +59,7 @@ class Vision:
         if self.encoder.width != model.input_width:
             widths = f"its rows are {self.encoder.width} wide, and the model's are {model.input_width}"
             raise FileError(f"it belongs to another model: {widths}")
-        if self.family.multi_axis != model.multi_axis or not model.causal:
+        if self.family.multi_axis != model.multi_axis or not (model.causal or model.decision):
             raise FileError(f"a {self.family.projector} encoder does not go with a {model.architecture} model")
 
 
