@@ -45,7 +45,12 @@ class Decider:
         self.base, self.folder = base, folder
         shutil.copytree(base.folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*", "config.json"))
         if backbone:
-            copy.deepcopy(base.model.model).save_pretrained(folder / backbone)
+            self.backbone = copy.deepcopy(base.model.model)
+            # Over so long a prompt, random attention is nearly a plain mean, and a wrong mask would hardly show.
+            for name, weight in self.backbone.named_parameters():
+                if name.endswith("self_attn.o_proj.weight"):
+                    weight.mul_(6)
+            self.backbone.save_pretrained(folder / backbone)
 
     @cached_property
     def gguf(self):
@@ -149,7 +154,7 @@ class Package(Decider):
             torch.tensor(e.ids) for e in Tokenizer.from_file(str(self.folder / "tokenizer.json")).encode_batch(texts)
         ]
         ends = torch.tensor(list(map(len, pieces))).cumsum(0) - 1
-        hidden = self.base.model.model(torch.cat(pieces)[None]).last_hidden_state[0, ends[1:]]
+        hidden = self.backbone(torch.cat(pieces)[None]).last_hidden_state[0, ends[1:]]
         each, query = head["candidate_norm"](hidden[:-1]), head["query_norm"](hidden[-1])
         scores = head["key"](each) @ head["query"](query) / 32**0.5
         scores += head["scalar"](torch.nn.functional.gelu(head["candidate_mlp"](each) + head["query_mlp"](query)))[:, 0]

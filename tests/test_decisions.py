@@ -1,3 +1,4 @@
+import ctypes
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -31,13 +32,13 @@ def loaded(decider):
         yield cache(lambda name: stack.enter_context(load(decider(name).folder, micro_batch=2048, context_size=2048)))
 
 
-def assert_close(found, expected):
+def assert_close(found, expected, margin=1e-3):
     assert found.keys() == expected.keys()
     for key, value in expected.items():
         if isinstance(value, dict):
-            assert_close(found[key], value)
+            assert_close(found[key], value, margin)
         else:
-            assert found[key] == (pytest.approx(value, abs=1e-3) if isinstance(value, float) else value)
+            assert found[key] == (pytest.approx(value, abs=margin) if isinstance(value, float) else value)
 
 
 def tokens_of(model, state, questions):
@@ -49,6 +50,11 @@ def test_answers_match_the_reference(decider, loaded, name):
     answers = loaded(name).decide(STATE, QUESTIONS)
     assert list(answers) == list(QUESTIONS)
     assert_close(answers, decider(name).expected(STATE, QUESTIONS))
+
+
+def test_d3_would_answer_otherwise_if_it_were_causal(decider, loaded):
+    with load(decider("d3").folder, overrides={"attention.causal": True}) as model, pytest.raises(AssertionError):
+        assert_close(model.decide(STATE, QUESTIONS), loaded("d3").decide(STATE, QUESTIONS), 0.01)
 
 
 @pytest.mark.parametrize("name", ["d3", "pplx", "jev"])
@@ -120,6 +126,31 @@ def test_llama_cpp_gives_the_labels_the_same_logits(decider, loaded, name):
     with peer(decider(name).gguf) as llama:
         theirs = llama.decode({0: ids}, "all")[-1:, decider(name).tokens]
     assert nmse(theirs, loaded(name).context(64).decode(batch).logits) < 1e-4
+
+
+@pytest.mark.peer
+def test_llama_cpp_scores_marked_options_alike(decider, loaded):
+    from llama_cpp import llama_cpp as api
+
+    question = {"team": QUESTIONS["team"]}
+    (asked,) = loaded("decision2").inquiry("Hi", question).steps[0].asked
+    with peer(decider("decision2").gguf, size=512, embeddings=True, pooling_type=0) as llama:
+        # The marks are not in the C API yet, so this takes their C++ name.
+        library, pointer = ctypes.CDLL(api._lib._name), ctypes.c_void_p
+        mark = library._Z34llama_batch_ext_set_decision_orderP15llama_batch_exti20llama_decision_order
+        library.llama_batch_ext_init.restype = pointer
+        batch = pointer(library.llama_batch_ext_init(pointer(llama.context)))
+        ends = {end - 1: {OPTION: 4, QUESTION: 2}[tag] for end, tag in asked.runs if tag}
+        for row, token in enumerate(asked.prompt.tokens):
+            library.llama_batch_ext_add_token(batch, 0, token)
+            library.llama_batch_ext_set_pos(batch, row, ctypes.byref(ctypes.c_int32(row)))
+            library.llama_batch_ext_set_output_embd(batch, row, True)
+            mark(batch, row, ends.get(row, 0))
+        assert library.llama_process(pointer(llama.context), 1, batch) == 0
+        weights = np.exp(api.llama_get_embeddings(llama.context)[:3])
+        library.llama_batch_ext_free(batch)
+    ours = loaded("decision2").decide("Hi", question)["team"]["probabilities"]
+    assert list(ours.values()) == pytest.approx(weights / weights.sum(), abs=2e-3)
 
 
 @pytest.mark.parametrize("name", ["d3", "pplx"])

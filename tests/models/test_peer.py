@@ -11,10 +11,10 @@ from tests.tiny import DECODERS, DIFFERENT_THERE, EMBEDDERS, RERANKERS, VARIANTS
 pytestmark = pytest.mark.peer
 
 
-def peer(path, **settings):
+def peer(path, size=256, **settings):
     from benchmarks.peer import Peer
 
-    return closing(Peer(path, threads=1, size=256, **settings))
+    return closing(Peer(path, threads=1, size=size, **settings))
 
 
 @pytest.mark.parametrize("name", [name for name in DECODERS | VARIANTS if name not in DIFFERENT_THERE])

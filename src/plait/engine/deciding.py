@@ -19,7 +19,6 @@ from plait.engine.prompt import Prompt, with_tiles
 from plait.errors import ContextLengthError, InputError, TemplateError, UnsupportedError
 from plait.graph.state import PAGE
 from plait.memory.prefix import Keys
-from plait.memory.trail import pages_for
 from plait.models.decision import OPTION, QUESTION, Decision
 from plait.models.rows import picked, unpacked
 from plait.runtime.context import Context
@@ -139,9 +138,8 @@ class Decider:
                 yield from self._fitted([group[index] for index in pack], shared)
 
     def _fitted(self, asked: Sequence[Asked], shared: int) -> Iterator[Step]:
-        """Each sequence takes whole pages, so rows that would fit end to end may need several steps."""
-        pages = pages_for(shared) + sum(pages_for(len(each.prompt)) - shared // PAGE for each in asked)
-        if pages <= pages_for(self._context.size):
+        """Each sequence copies the last, partial page of the shared rows, for which a small context may lack room."""
+        if shared + sum(len(each.prompt) - shared // PAGE * PAGE for each in asked) <= self._context.size:
             yield Step(asked, shared)
         elif len(asked) == 1:
             yield Step(asked, 0)
