@@ -1,4 +1,4 @@
-"""Times `model.decide` on random weights of d3-lite's widths, beside llama.cpp on the same prompts.
+"""Times `model.decide` on random weights of Qwen3.5-0.8B's widths, beside llama.cpp on the same prompts.
 
 llama.cpp gets the tokens ready made, and one question a call, as it takes one bidirectional sequence a micro-batch.
 

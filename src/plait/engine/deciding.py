@@ -78,7 +78,8 @@ class Decider:
         shown, adapters = content("state", state), {**self._adapters, **adapters}
         listed = read_questions(questions, None if self._tagged else self._decision.true_first)
         table = self._description.trunk.table.name
-        if sights and not self._description.causal and any(table in each.changes.pairs for each in adapters):
+        changes_table = any(each.changes and table in each.changes.pairs for each in adapters)
+        if sights and changes_table and not self._description.causal:
             raise UnsupportedError("an adapter that changes the token embeddings cannot be used with images here")
         asked = [self._asked(shown, question, sights, adapters) for question in listed]
         tokens = sum(len(each.prompt) for each in asked)

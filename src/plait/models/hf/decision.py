@@ -17,7 +17,7 @@ from plait.formats.safetensors import read_safetensors
 from plait.formats.settings import Settings
 from plait.formats.wrapped import is_package, is_saved_head
 from plait.models import keys
-from plait.models.decision import KINDS, TEMPLATE_KEY
+from plait.models.decision import KINDS, TEMPLATE_KEY, Kind
 from plait.models.hf import decision_prompts as prompts
 from plait.models.hf.source import Draft
 from plait.quant.tensor import Tensor
@@ -82,7 +82,7 @@ def _coded(draft: Draft, source: Checkpoint) -> str:
 
 
 def _slots(
-    draft: Draft, head: Mapping[str, Tensor], slots: Mapping[str, tuple[int, list[str]]], config: Settings
+    draft: Draft, head: Mapping[str, Tensor], slots: Mapping[Kind, tuple[int, list[str]]], config: Settings
 ) -> None:
     """`slots` has each kind's first row and labels."""
     for name, tensor in head.items():
