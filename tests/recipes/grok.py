@@ -24,9 +24,6 @@ _SECOND = {
     "scaling_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
-DECODERS = {
-    "grok-1": ("tests.references.grok:GrokForCausalLM", _SHARED | _FIRST),
-    "grok-2": ("tests.references.grok:Grok1ForCausalLM", _SHARED | _SECOND),
-}
+DECODERS = {"grok-2": ("tests.references.grok:Grok1ForCausalLM", _SHARED | _SECOND)}
+VARIANTS = {"grok-1": ("tests.references.grok:GrokForCausalLM", _SHARED | _FIRST)}
 DIFFERENT_THERE = ("grok-2",)
-SEEDS = {"grok-1": 1}

@@ -119,5 +119,5 @@ GROK = Family(
             applies=lambda config: "Grok1ForCausalLM" in config.items("architectures", str, []),
         ),
     ),
-    notes="[Grok 1 and 2](grok.md)",
+    notes="[Grok 1 and 2](grok.md). Checked against a plain reference, as transformers has none",
 )
