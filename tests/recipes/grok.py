@@ -27,3 +27,4 @@ _SECOND = {
 DECODERS = {"grok-2": ("tests.references.grok:Grok1ForCausalLM", _SHARED | _SECOND)}
 VARIANTS = {"grok-1": ("tests.references.grok:GrokForCausalLM", _SHARED | _FIRST)}
 DIFFERENT_THERE = ("grok-2",)
+SEEDS = {"grok-1": 1}
