@@ -8,8 +8,8 @@ from plait.graph.columns import Affine, Columns, Join
 from plait.graph.ops import Activate, Node
 from plait.graph.streams import MAX_STREAMS, Mix, Shares
 from plait.models.blocks.linear import projection
-from plait.models.blocks.norm import plain_norm
-from plait.models.family import Block, Parts
+from plait.models.blocks.norm import plain_norm, rms_norm
+from plait.models.family import Block, Layer, Parts
 from plait.quant.tensor import Tensor
 
 _EPS = "hyper_connection.epsilon"
@@ -42,8 +42,8 @@ def _logits(parts: Parts, name: str, counts: Sequence[int]) -> Block:
     return lambda x: Affine(project(norm(x)), spread, bias)
 
 
-def hyper_connection(parts: Parts, name: str, block: Block) -> Block:
-    """`block`, which includes its norm, in place of `x + block(x)`. `name` is such as blk.0.hc_attn."""
+def _connection(parts: Parts, name: str, block: Block) -> Block:
+    """`block` in place of `x + block(x)`. `name` is such as blk.0.hc_attn."""
     count, eps = stream_count(parts), parts.settings.number(_EPS)
     rounds = parts.settings.integer("hyper_connection.sinkhorn_iterations", high=_MAX_ROUNDS)
     logits = _logits(parts, name, (count, count, count * count))
@@ -55,6 +55,16 @@ def hyper_connection(parts: Parts, name: str, block: Block) -> Block:
         return Mix(Join(x, result), Columns(shares, count, (count + 1) * count), count + 1)
 
     return connect
+
+
+def hyper_layer(parts: Parts, layer: int, mix: Block, feed: Block) -> Layer:
+    """Each block in turn, after an RMS norm of its own and within a hyper-connection."""
+
+    def connected(kind: str, block: Block) -> Block:
+        norm = rms_norm(parts, f"blk.{layer}.{kind}_norm")
+        return _connection(parts, f"blk.{layer}.hc_{kind}", lambda x: block(norm(x)))
+
+    return Layer(connected("attn", mix), connected("ffn", feed))
 
 
 def hyper_head(parts: Parts, name: str) -> Block:

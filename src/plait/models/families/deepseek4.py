@@ -14,7 +14,7 @@ from plait.models.blocks.compressed import compressed_attention
 from plait.models.blocks.ffn import clamped_swiglu
 from plait.models.blocks.moe import experts, router, shared_experts
 from plait.models.blocks.norm import rms_norm
-from plait.models.blocks.streams import hyper_connection, hyper_head, stream_count
+from plait.models.blocks.streams import hyper_head, hyper_layer, stream_count
 from plait.models.family import Block, Family, Layer, Mtp, Network, Parts
 from plait.models.hf.deepseek4 import SHARES, SOURCES
 from plait.models.rows import whole_numbers
@@ -57,12 +57,7 @@ def _feed(parts: Parts, layer: int, media: Node) -> Block:
 
 def _layers(parts: Parts) -> Callable[[int], Layer]:
     attention, media = compressed_attention(parts), Marks(((EMBEDDING,),))
-
-    def connected(i: int, kind: str, block: Block) -> Block:
-        norm = rms_norm(parts, f"blk.{i}.{kind}_norm")
-        return hyper_connection(parts, f"blk.{i}.hc_{kind}", lambda x: block(norm(x)))
-
-    return lambda i: Layer(connected(i, "attn", attention(i)), connected(i, "ffn", _feed(parts, i, media)))
+    return lambda i: hyper_layer(parts, i, attention(i), _feed(parts, i, media))
 
 
 def _head_shares(parts: Parts, number: int) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from plait.models.blocks.latent import latent_attention
 from plait.models.blocks.moe import mixture
 from plait.models.blocks.norm import rms_norm
 from plait.models.blocks.pooled_index import gated_indexer
-from plait.models.blocks.streams import hyper_connection, mean, stream_count
+from plait.models.blocks.streams import hyper_layer, mean, stream_count
 from plait.models.family import Block, Family, Layer, Mtp, Network, Parts
 from plait.models.hf.glm5_next import SOURCE
 
@@ -31,13 +31,9 @@ def _chooser(parts: Parts, layer: int) -> Chooser:
 
 
 def _layer(parts: Parts, layer: int) -> Layer:
-    def connected(kind: str, block: Block) -> Block:
-        norm = rms_norm(parts, f"blk.{layer}.{kind}_norm")
-        return hyper_connection(parts, f"blk.{layer}.hc_{kind}", lambda x: block(norm(x)))
-
     linear = is_linear(parts, layer)
     mix = kda(parts, layer) if linear else latent_attention(parts, layer, None, choose=_chooser(parts, layer))
-    return Layer(connected("attn", mix), connected("ffn", _feed(parts, layer)))
+    return hyper_layer(parts, layer, mix, _feed(parts, layer))
 
 
 def build(parts: Parts) -> Network:
