@@ -60,6 +60,20 @@ class Peer:
             raise RuntimeError(f"llama_decode returned {status}")
         return row if outputs == "all" else len(spans)
 
+    def run_embeddings(self, seq: int, rows: np.ndarray) -> None:
+        """Append float32 rows to a sequence."""
+        batch = llama_cpp.llama_batch_init(*rows.shape, 1)
+        np.ctypeslib.as_array(batch.embd, rows.shape)[:] = rows
+        for row in range(len(rows)):
+            batch.pos[row], batch.logits[row] = self._lengths[seq] + row, row == len(rows) - 1
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, seq
+        batch.n_tokens = len(rows)
+        status = llama_cpp.llama_decode(self.context, batch)
+        llama_cpp.llama_batch_free(batch)
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}")
+        self._lengths[seq] += len(rows)
+
     def decode(self, spans: Mapping[int, Sequence[int]], outputs: str = "last") -> np.ndarray:
         """The logits, which are valid until the next call."""
         rows = self.run(spans, outputs)

@@ -110,13 +110,16 @@ def test_a_file_remembers_that_its_checkpoint_rotated_halves(tiny, tmp_path):
             assert nmse(logits(model, ids, {model.load_adapter(tmp_path): 1}), expected) <= TOLERANCE
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "bert", "modern-bert", "nomic-bert"])
+# The stand-ins for the other two do not have their publishers' modules.
+@pytest.mark.parametrize(
+    "name", [*sorted(DECODERS.keys() - {"cogvlm", "graniteswitch"}), "bert", "modern-bert", "nomic-bert"]
+)
 def test_every_family_gets_the_change_that_peft_merges(tiny, tmp_path, name):
     base = tiny(name)
     parameters = base.model.named_parameters()
     stacks = {label.split(".")[-1] for label, weight in parameters if ".experts." in label and weight.ndim == 3}
     # All of the text layers' products, but for a Mamba layer's last, which peft refuses.
-    wanted = re.compile(r"(?!.*(vis|mixer\.out_proj)).*\.\d+\.")
+    wanted = re.compile(r"(?!.*(vis|vpm|merger|mixer\.out_proj)).*\.\d+\.")
     modules = base.model.named_modules()
     text = [label for label, x in modules if type(x).__name__ in ("Linear", "Conv1D") and wanted.match(label)]
     config = {"target_modules": text, "target_parameters": [f"experts.{stack}" for stack in stacks] or None}

@@ -20,6 +20,8 @@ from tests.mtp import drafted
 
 # Windows, shared keys, per-layer inputs, recurrent state, latents, experts, deepstack and an encoder.
 FAMILIES = ["gemma4-small", "qwen3next", "deepseek-v3", "gpt-oss", "qwen3vl", "bert"]
+# Ops that read the tokens, for products in every layer.
+FAMILIES += ["cogvlm", "graniteswitch"]
 SCATTERED = [(re.compile(r"attn_k\.|attn_output|up_exps|ffn_down\.|ssm_conv|token_embd"), 0)]
 
 

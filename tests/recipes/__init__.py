@@ -48,3 +48,4 @@ class Seeing(NamedTuple):
     tokenizer: dict | None = None  # further options, such as extra_special_tokens or chat_template
     sizes: tuple = ((97, 45), (60, 133))  # the pictures' widths and heights
     peer_size: tuple | None = None  # a size that llama.cpp leaves as it is too, so that its rows can be compared
+    in_peer: bool = True  # whether llama.cpp runs it at all

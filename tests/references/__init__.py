@@ -1,0 +1,1 @@
+"""Stand-ins for models that transformers lacks, written from their publishers' descriptions."""

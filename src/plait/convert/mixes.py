@@ -102,7 +102,9 @@ class Mix(NamedTuple):
         return self.name if self.is_uniform else Q8_0.name
 
     def layout(self, name: str, width: int, shape: Shape, guided: bool = False) -> Layout | None:
-        """None if the rows are no whole number of any block."""
+        """None if the rows are no whole number of any block, and for built-in adapters, which are never quantized."""
+        if ".lora_" in name and self.base not in FLOATS:
+            return None
         wanted = self.base if self.is_uniform else self._wider(name, shape, guided) or self.base
         return next((kind for kind in (wanted, _FALLBACKS.get(wanted)) if kind and width % kind.block == 0), None)
 

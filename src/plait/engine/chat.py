@@ -156,7 +156,7 @@ class Prompter:
 
         def take(source: object, name: str) -> None:
             _ = self._eyes.vision  # a text model refuses before any file is read
-            sights.append(self._eyes.look(Picture.of(source, name)))
+            sights.append(self._eyes.look(Picture.of(source, name), len(sights)))
 
         return with_images(messages, take), sights
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.backends.base import Backend
+from plait.batch import token_positions
 from plait.errors import PlaitError, UnsupportedError
 from plait.media.picture import Picture
 from plait.quant.tensor import Tensor
@@ -70,15 +71,13 @@ class Tile(NamedTuple):
     @property
     def advance(self) -> int:
         """How far past its first position text resumes."""
-        return max(self.grid) if self.sight.vision.family.multi_axis else self.rows
+        offsets = self.sight.vision.family.offsets(self.grid)
+        return self.rows if offsets is None else int(offsets[:, :3].max()) + 1
 
     def positions(self, first: int) -> NDArray[np.int32] | None:
         """[rows, 4], or None where they simply count on."""
-        if not self.sight.vision.family.multi_axis:
-            return None
-        down, across = np.divmod(np.arange(self.rows), self.grid.columns)
-        zeros = np.zeros_like(down)
-        return np.stack([first + zeros, first + down, first + across, zeros], axis=1).astype(np.int32)
+        offsets = self.sight.vision.family.offsets(self.grid)
+        return None if offsets is None else offsets + token_positions([first])
 
 
 class Eyes:
@@ -117,8 +116,8 @@ class Eyes:
         layouts = encoder.layout(*size), encoder.layout(*size[::-1])
         return min(sum(piece.cells for piece in layout if not isinstance(piece, str)) for layout in layouts)
 
-    def look(self, picture: Picture) -> Sight:
-        """Whatever is wrong with the picture is raised here."""
+    def look(self, picture: Picture, number: int = 0) -> Sight:
+        """`number` counts the pictures before it in its prompt. Whatever is wrong with the picture is raised here."""
         vision = self.vision
         size = self._sizes.get(picture.digest) or picture.pixels().size
         with self._remembering:
@@ -127,7 +126,7 @@ class Eyes:
             if len(self._sizes) > _KNOWN_SIZES:
                 self._sizes.popitem(last=False)
             backend = self._backend = self._backend or self._place(vision.tensors.values())
-        return Sight(picture, vision, backend, vision.encoder.layout(*size))
+        return Sight(picture, vision, backend, vision.layout(*size, number))
 
     def close(self) -> None:
         if self._backend:

@@ -164,7 +164,7 @@ def _tokenized(items: Iterable[object], tokenizer: Tokenizer, eyes: Eyes) -> tup
             texts.append(item)
             continue
         name, (before, after) = f"image {len(sights) + 1}", eyes.vision.family.frame
-        sights.append(eyes.look(Picture.of(source_of(item, name), name)))
+        sights.append(eyes.look(Picture.of(source_of(item, name), name), len(sights)))
         rows = rows or Rows()
         texts.append(rows.write([before, *sights[-1].layout, after]))
     parts = tokenizer.split("".join(texts))

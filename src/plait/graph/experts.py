@@ -83,6 +83,11 @@ class ExpertLinear(Node):
         require_shape(self.bias, experts, outputs)
 
     @property
+    def sparse(self) -> bool:
+        """Whether these are a mixture's experts, which are worth keeping out of fast memory. Adapters are not."""
+        return bool(self.route) and not self.blank
+
+    @property
     def slots(self) -> int:
         return self.route.slots if self.route else self.weight.shape[0]
 

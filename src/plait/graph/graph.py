@@ -48,7 +48,7 @@ class Graph:
         weighted = (node for node in done if isinstance(node, Lookup | Ngrams | Linear | ExpertLinear))
         self.matrices = tuple(dict.fromkeys(n.table if isinstance(n, Lookup | Ngrams) else n.weight for n in weighted))
         # Those of which a row reads only a few experts, so that a cache can stand in for them.
-        self.expert_stacks = tuple(dict.fromkeys(n.weight for n in done if isinstance(n, ExpertLinear) and n.route))
+        self.expert_stacks = tuple(dict.fromkeys(n.weight for n in done if isinstance(n, ExpertLinear) and n.sparse))
 
     def substituted(self, old: Node, new: Node) -> "Graph":
         """The same graph, over the same tensors, with one node in place of another."""

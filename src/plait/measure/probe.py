@@ -9,6 +9,7 @@ from plait.backends.base import Backend, Plan, Storage
 from plait.errors import PlaitError
 from plait.formats.imatrix import Sums
 from plait.formats.logits import Floats
+from plait.graph.choices import LinearFor
 from plait.graph.columns import Columns
 from plait.graph.experts import ExpertLinear, Route
 from plait.graph.graph import Graph
@@ -23,11 +24,14 @@ class _Input(NamedTuple):
     route: Route | None
     matrices: int
     width: int
+    expert: int | None = None  # of one matrix: only the rows that `route` gives to this expert count
 
     def sums(self, found: Mapping[Node, Floats]) -> Sums:
         x = found[self.x]
         x = x.reshape(len(x), x.shape[1] // self.width, self.width)
-        if self.route is None:
+        if self.route and self.expert is not None:
+            x = x[found[self.route][:, 1] == self.expert]
+        if self.route is None or self.expert is not None:
             # One matrix may serve several slots.
             x = x.reshape(-1, 1, self.width) if self.matrices == 1 else x
             squares = np.broadcast_to(np.einsum("rsw,rsw->sw", x, x), (self.matrices, self.width))
@@ -42,6 +46,8 @@ class _Input(NamedTuple):
 
 
 def _input_of(node: Linear | ExpertLinear, stored: Tensor) -> _Input | None:
+    if isinstance(node, LinearFor):
+        return _Input(node.x, node.route, 1, stored.width, node.expert)
     if isinstance(node, Linear):
         return _Input(node.x, None, 1, stored.width)
     if len(stored.shape) == 3:

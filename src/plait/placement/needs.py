@@ -54,7 +54,7 @@ def weights_in(graph: Graph, packed_bytes: Callable[[Tensor], int] | None = None
         size = sum(tensor.nbytes for tensor in tensors)
         padding = packed_bytes(tensors[0]) - tensors[0].nbytes if matrix and packed_bytes else 0
         weight = Weight(name, size, size + padding, layer)
-        if isinstance(node, ExpertLinear) and node.route:
+        if isinstance(node, ExpertLinear) and node.sparse:
             weight = weight._replace(role="experts")
         elif isinstance(node, Lookup | Ngrams):
             weight = weight._replace(role="table")

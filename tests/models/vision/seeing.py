@@ -57,17 +57,17 @@ class Seer:
                 spans.append({"tokens": ids, "positions": token_positions(position + np.arange(len(ids)))})
             text, position = "", position + len(ids)
 
-        for image, after in zip(images, following, strict=True):
+        for number, (image, after) in enumerate(zip(images, following, strict=True)):
             tiles = self.rows(image)
-            for piece in self.encoder.layout(*image.size):
+            for piece in self.vision.layout(*image.size, number):
                 if isinstance(piece, str):
                     text += piece
                     continue
                 add_text()
                 rows, positions = tiles.pop(0), token_positions(position + np.arange(piece.cells))
                 assert rows.shape == (piece.cells, self.description.input_width)
-                if self.family.multi_axis:
-                    positions[:, :3] = position + np.indices((1, *piece)).reshape(3, -1).T
+                if (offsets := self.family.offsets(piece)) is not None:
+                    positions = offsets + token_positions([position])
                 spans.append({"embeddings": rows, "positions": positions, "causal": not self.family.bidirectional})
                 position = positions.max() + 1
             assert not tiles

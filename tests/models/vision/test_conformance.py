@@ -8,6 +8,7 @@ import pytest
 from plait.convert import quantizer
 from plait.models.vision import stage
 from plait.models.vision.families import VISION_FAMILIES
+from plait.models.vision.family import Grid
 from plait.quant.layouts import Q8_0
 from tests.models.running import TOLERANCE
 from tests.models.vision.seeing import Seer, layout, picture, reference
@@ -51,12 +52,13 @@ def test_layout_positions_and_logits_match_transformers(tiny, seen, name):
 @recipes
 def test_the_causality_and_position_rules_are_pinned_and_matter(seen, name):
     seer, spans = seen(name)
-    assert (seer.family.bidirectional, seer.family.multi_axis) == (VISION[name].bidirectional, VISION[name].multi_axis)
+    multi_axis = seer.family.offsets(Grid(2, 3)) is not None
+    assert (seer.family.bidirectional, multi_axis) == (VISION[name].bidirectional, VISION[name].multi_axis)
     expected = seer.logits(spans)
     flipped = [span | {"causal": not span["causal"]} if "causal" in span else span for span in spans]
     assert nmse(seer.logits(flipped), expected) > 10 * TOLERANCE
     linear = nmse(seer.logits([span | {"positions": None} for span in spans]), expected)
-    assert linear > 10 * TOLERANCE if seer.family.multi_axis else linear == 0
+    assert linear > 10 * TOLERANCE if multi_axis else linear == 0
 
 
 @recipes

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.peer
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("F32", TOLERANCE), ("F16", TOLERANCE), ("Q8_0", 5e-3)])
-@pytest.mark.parametrize("name", VISION)
+@pytest.mark.parametrize("name", [name for name, recipe in VISION.items() if recipe.in_peer])
 def test_llama_cpp_reads_a_picture_with_our_files(tiny, tmp_path, name, kind, bound):
     from benchmarks.peer import SeeingPeer
 

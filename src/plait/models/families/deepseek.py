@@ -27,6 +27,7 @@ _V3_ROUTING = {"n_group": 8, "topk_group": 4, "norm_topk_prob": True, "routed_sc
 _V3 = MappingProxyType(
     {**_V2, **_V3_ROUTING, "n_shared_experts": 1, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
 )
+_YOUTU = MappingProxyType({**_SIZES, "rope_theta": 10_000, "tie_word_embeddings": True})
 
 
 def _feed(parts: Parts, layer: int) -> Block:
@@ -70,6 +71,11 @@ def _translate(draft: Draft) -> None:
     translate_experts(draft)
     # llama.cpp needs this key.
     settings.setdefault("expert_shared_count", 0)
+    _translate_yarn(draft)
+
+
+def _translate_yarn(draft: Draft) -> None:
+    config, settings = draft.config, draft.settings
     parameters = rope_parameters(config)
     if "factor" in parameters and (slope := parameters.number("mscale_all_dim", 0)):
         parameters.expect("rope_type" if "rope_type" in parameters else "type", "yarn")
@@ -94,8 +100,24 @@ def translate_v3(draft: Draft) -> None:
     draft.config.expect("topk_method", "noaux_tc")
     _translate(draft)
     draft.settings["expert_gating_func"] = 2
+    _translate_pairs(draft)
+
+
+def _translate_pairs(draft: Draft) -> None:
     if not draft.config.flag("rope_interleave", True):
         draft.settings[keys.ROPE_HALVES] = True
+
+
+def translate_youtu(draft: Draft) -> None:
+    """V3 with no experts."""
+    settings = draft.settings
+    translate_latent_decoder(draft)
+    _translate_yarn(draft)
+    _translate_pairs(draft)
+    # llama.cpp needs these keys.
+    settings["leading_dense_block_count"] = settings["block_count"]
+    settings["expert_feed_forward_length"] = settings["feed_forward_length"]
+    settings["expert_shared_count"] = 0
 
 
 def arrange(draft: Draft) -> None:
@@ -107,8 +129,13 @@ V3 = Source("deepseek_v3", _NAMES, translate_v3, _V3, aliases=MTP_ALIASES, furth
 DEEPSEEK2 = Family(
     "deepseek2",
     build,
-    (Source("deepseek_v2", _NAMES, translate_v2, _V2), V3),
+    (
+        Source("deepseek_v2", _NAMES, translate_v2, _V2),
+        V3,
+        Source("youtu", _NAMES, translate_youtu, _YOUTU),
+        Source("youtu_vl", _NAMES, translate_youtu, _YOUTU, ignored=r"(siglip2|merger)\..*|.*rotary_emb\.inv_freq"),
+    ),
     arrange=arrange,
     mtp=Mtp(latent_layers),
-    notes="DeepSeek V2, V2-Lite, V3 and R1, with [latent attention](#latent-attention)",
+    notes="DeepSeek V2, V2-Lite, V3 and R1, and Youtu, with [latent attention](#latent-attention)",
 )

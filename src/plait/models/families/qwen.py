@@ -9,6 +9,7 @@ from plait.models.blocks.rope import rope
 from plait.models.family import Family
 from plait.models.hf.experts import expert_names, translate_experts
 from plait.models.hf.llava import inside_llava
+from plait.models.hf.minicpm import inside_minicpm
 from plait.models.hf.shared import DECODER_NAMES, translate_decoder, translate_windows
 from plait.models.hf.source import Draft, Source
 
@@ -41,13 +42,14 @@ _QWEN2 = Source("qwen2", DECODER_NAMES, translate, {"rope_theta": 10_000, "slidi
 QWEN2 = Family(
     "qwen2",
     lambda parts: decoder(parts, rope(parts)),
-    (_QWEN2, inside_llava(_QWEN2)),
+    (_QWEN2, inside_llava(_QWEN2), inside_minicpm(_QWEN2, 2.6)),
     notes="Also Qwen2.5. Sliding windows from `max_window_layers` on",
 )
+_QWEN3 = Source("qwen3", DECODER_NAMES, translate, {"rope_theta": 10_000, "sliding_window": 4096, "head_dim": 128})
 QWEN3 = Family(
     "qwen3",
     lambda parts: decoder(parts, rope(parts), qk_norm=True),
-    (Source("qwen3", DECODER_NAMES, translate, {"rope_theta": 10_000, "sliding_window": 4096, "head_dim": 128}),),
+    (_QWEN3, inside_minicpm(_QWEN3, 4.5)),
     notes="Also Qwen3-Embedding",
 )
 DECISION2 = Family("vllm-decision2", QWEN3.build, (), notes="Decision 2.0 on Qwen3: see [decisions](decisions.md)")

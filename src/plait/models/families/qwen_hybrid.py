@@ -107,8 +107,10 @@ def _sources(translate: Callable[[Draft], None], *model_types: str, **defaults: 
     names = {**DECODER_NAMES, **expert_names(), **recurrent_names("layers.{}.linear_attn")}
     names["layers.{}.post_attention_layernorm"] = "blk.{}.post_attention_norm"
     defaults |= {"rope_theta": 10_000, "head_dim": 256}
-    prefix, ignored = r"(model\.)?(language_model\.)?", r"visual\..*"
-    return tuple(Source(name, names, translate, defaults, prefix, ignored, further=further_name) for name in model_types)
+    prefix, ignored = r"(model\.)?(language_model\.)?", r"(visual|vision_tower|merger)\..*"
+    return tuple(
+        Source(name, names, translate, defaults, prefix, ignored, further=further_name) for name in model_types
+    )
 
 
 _MTP = Mtp(partial(_layers, recurrent=False))
@@ -119,7 +121,12 @@ QWEN3_NEXT = Family(
     mtp=Mtp(partial(_layers, qwen35=False, recurrent=False)),
 )
 QWEN35 = Family(
-    "qwen35", build, _sources(translate_35, "qwen3_5", "qwen3_5_text"), arrange=tile_heads, mtp=_MTP, notes="Images"
+    "qwen35",
+    build,
+    _sources(translate_35, "qwen3_5", "qwen3_5_text", "minicpmv4_6"),
+    arrange=tile_heads,
+    mtp=_MTP,
+    notes="Images",
 )
 QWEN35_MOE = Family(
     "qwen35moe",

@@ -54,3 +54,5 @@ class Source:
     further: Callable[[str, Settings], str | None] | None = None
     # Where two architectures share the `model_type`, whether a config is this one's.
     applies: Callable[[Settings], bool] = lambda config: True
+    # For a publisher whose configs have no `model_type`, the class that they name in `architectures`.
+    saved_from: str | None = None

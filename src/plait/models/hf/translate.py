@@ -102,9 +102,19 @@ def _sampling_keys(folder: Path) -> dict[str, Any]:
     return {keys.SAMPLING[name]: value for name, value in found.items()}
 
 
+def model_type_of(values: Mapping[str, Any]) -> str:
+    config = Settings(values, _LABEL)
+    if not config.text("model_type", ""):
+        classes = config.items("architectures", str, [])
+        for source in (source for family in FAMILIES.values() for source in family.sources):
+            if source.saved_from in classes:
+                return source.model_type
+    return config.text("model_type")
+
+
 def recognise(values: Mapping[str, Any]) -> tuple[Family, Source]:
     """The kind of model that a config.json describes. This can refuse one before its weights are at hand."""
-    config = Settings(values, _LABEL)
+    config = Settings({**values, "model_type": model_type_of(values)}, _LABEL)
     sources = defaultdict[str, list[tuple[Family, Source]]](list)
     for family in FAMILIES.values():
         for source in family.sources:

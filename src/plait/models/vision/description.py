@@ -14,9 +14,9 @@ from plait.formats.settings import Settings
 from plait.models.description import Description
 from plait.models.hf.quantized import plain_tensors
 from plait.models.hf.source import Draft
-from plait.models.hf.translate import rename
+from plait.models.hf.translate import model_type_of, rename
 from plait.models.vision.families import VISION_FAMILIES
-from plait.models.vision.family import Limited, Parts
+from plait.models.vision.family import Grid, Labelled, Limited, Parts
 from plait.models.weights import Recode, Weights
 
 # The tensors' shapes say these, and converters have written them wrongly.
@@ -46,6 +46,11 @@ class Vision:
         if unused := [name for name in weights.stored if name not in weights.taken and not name.startswith(idle)]:
             raise UnsupportedError(f"tensor {unused[0]} is no part of the {self.family.projector} encoder")
 
+    def layout(self, width: int, height: int, number: int) -> list[str | Grid]:
+        """What a picture of this size becomes, after `number` others in its prompt."""
+        label = [self.encoder.label(number)] if isinstance(self.encoder, Labelled) else []
+        return [*label, *self.encoder.layout(width, height)]
+
     def limit(self, tokens: int) -> None:
         """Resize each picture to at most this many rows. Call it before the first picture."""
         if not isinstance(self.encoder, Limited):
@@ -72,14 +77,16 @@ def _merged(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
 def _translated(folder: Checkpoint, width: int) -> Checkpoint | None:
     """The mmproj file that a folder would convert to, if it has an encoder that plait knows."""
     known = {source.model_type: (family, source) for family in VISION_FAMILIES.values() for source in family.sources}
-    if not (found := known.get(folder.metadata["model_type"])):
+    if not (found := known.get(model_type_of(folder.metadata))):
         return None
     family, source = found
     if not (tensors := {name: tensor for name, tensor in folder.tensors.items() if re.match(source.prefix, name)}):
         return None
     # Newer versions of transformers keep the image processor's settings inside the processor's.
     processor = Settings(read_object(folder.path / "processor_config.json", optional=True), "processor_config.json's ")
-    images = processor.section("image_processor").values or read_object(folder.path / "preprocessor_config.json")
+    images = processor.section("image_processor").values
+    if family.has_preprocessor and not images:
+        images = read_object(folder.path / "preprocessor_config.json")
     draft = Draft(_merged(source.defaults, {**folder.metadata, "preprocessor": processor.values | images}), {})
     rename(source, plain_tensors(draft.config, tensors), draft)
     source.translate(draft)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 from PIL.Image import Image
 
 from plait.formats.settings import Settings
+from plait.graph.step import Ints
 from plait.models.hf.source import Source
 from plait.models.vision.stage import Floats, Run
 from plait.models.weights import Weights
@@ -49,6 +51,13 @@ class Limited(Protocol):
     def limit(self, cells: int) -> None: ...
 
 
+@runtime_checkable
+class Labelled(Protocol):
+    """An encoder whose layouts follow some text that depends on the picture's number in the prompt, from 0."""
+
+    def label(self, number: int) -> str: ...
+
+
 class Parts(NamedTuple):
     """An mmproj file's settings, without their "clip." prefix, and its tensors."""
 
@@ -70,5 +79,16 @@ class VisionFamily:
     bidirectional: bool = False
     # M-RoPE: cell (r, c) of a grid at p is at (p, p + r, p + c, 0), and text resumes at p + max(rows, columns).
     multi_axis: bool = False
+    # For such a model, another rule than M-RoPE's: what `offsets` gives.
+    places: Callable[[Grid], Ints | None] | None = None
+    # Whether a folder says how pictures are prepared. If not, the source's defaults do.
+    has_preprocessor: bool = True
     # How the names start of tensors that files may hold, but that play no part.
     idle: tuple[str, ...] = ()
+
+    def offsets(self, grid: Grid) -> Ints | None:
+        """[cells, 4]: a tile's positions if it starts at 0, or None where they simply count on."""
+        if self.places or not self.multi_axis:
+            return self.places(grid) if self.places else None
+        down, across = np.indices(grid, np.int32).reshape(2, -1)
+        return np.stack([0 * down, down, across, 0 * down], axis=1)

@@ -5,7 +5,9 @@ from types import MappingProxyType
 from typing import Any
 
 from plait.formats.settings import Settings
+from plait.graph.ops import require
 from plait.models.hf.source import Draft, Source
+from plait.models.rows import cut
 from plait.models.vision.vit import ACTIVATION, RESAMPLE
 
 # What starts the name of every tensor that is not the text model's.
@@ -35,6 +37,9 @@ NAMES = MappingProxyType(
         "linear_1": "mm.0",
         "linear_2": "mm.2",
     }
+)
+CLIP_COLOURS = MappingProxyType(
+    {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 )
 # What transformers assumes of a SigLIP tower.
 SIGLIP = MappingProxyType(
@@ -75,6 +80,16 @@ def expect_square(preprocessor: Settings, key: str, side: int) -> None:
             preprocessor.section(key).choice(edge, {side: True})
     else:
         preprocessor.choice(key, {side: True}, 224)
+
+
+def unfuse_attention(draft: Draft) -> None:
+    """Queries, keys and values, for the encoders of which llama.cpp takes them only apart."""
+    for name in [name for name in draft.tensors if "qkv." in name]:
+        fused = draft.tensors.pop(name)
+        third, rest = divmod(fused.shape[0], 3)
+        require(not rest, f"{name} is {list(fused.shape)}, which is not in thirds")
+        for index, part in enumerate("qkv"):
+            draft.add(name.replace("qkv", part), cut(fused, index * third, third))
 
 
 def translate_pixels(draft: Draft) -> None:

@@ -64,6 +64,7 @@ class Vit:
     first_norm, last_norm: the tensors of the norms before and after the layers, where the family applies them here.
     resample: Pillow's number for the filter that resizes, for files that do not say.
     named: likewise, the activation.
+    channels_last: the patch kernel is a matrix, whose columns keep each pixel's colours together.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Vit:
         last_norm: str | None = "v.post_ln",
         resample: int = 3,
         named: str = "quick_gelu",
+        channels_last: bool = False,
     ) -> None:
         settings, self._weights = parts
         self.width = settings.integer("vision.embedding_length")
@@ -105,7 +107,9 @@ class Vit:
         )
         # A kernel for video has a second frame, where a still picture is repeated.
         names = ["v.patch_embd.weight", *{"v.patch_embd.weight.1"}.intersection(self._weights.stored)]
-        kernel = flattened(*(self._weights.array(name, self.width, 3, self.patch, self.patch) for name in names))
+        shape = (3 * self.patch**2,) if channels_last else (3, self.patch, self.patch)
+        kernel = flattened(*(self._weights.array(name, self.width, *shape) for name in names))
+        self._channels_last = channels_last
         bias = self._weights.optional_vector("v.patch_embd.bias", self.width)
         self._embed = Stage(kernel.width, lambda x: Linear(x, kernel, bias))
         self._stages: dict[tuple[int, ...], Stage] = {}
@@ -121,11 +125,11 @@ class Vit:
         return unpacked(self._weights.matrix("v.position_embd.weight", rows, self.width, exact=True))
 
     def _layer(self, name: str) -> Block:
-        mix = pre_norm(self.norm(f"{name}.ln1"), self._attention(f"{name}.attn"))
+        mix = pre_norm(self.norm(f"{name}.ln1"), self.attention(f"{name}.attn"))
         feed = pre_norm(self.norm(f"{name}.ln2"), self._feed_forward(f"{name}.ffn"))
         return lambda x: feed(mix(x))
 
-    def _attention(self, name: str) -> Block:
+    def attention(self, name: str) -> Block:
         weights, width = self._weights, self.width
         if f"{name}_qkv.weight" in weights:
             query, key, value = unfused(weights, f"{name}_qkv", width, [width] * 3)
@@ -155,6 +159,8 @@ class Vit:
     def embed(self, tile: Image, run: Run) -> Floats:
         """A row for each patch of the normalised tile, in reading order. Positions are the family's to add."""
         grid = patches(normalize(tile, self.mean, self.deviation), self.patch)
+        if self._channels_last:
+            grid = grid.reshape(-1, 3, self.patch**2).swapaxes(1, 2)
         return run(self._embed, grid.reshape(-1, self._embed.inputs))
 
     def layers(
@@ -164,10 +170,11 @@ class Vit:
         positions: Ints | None = None,
         windows: Sequence[int] | None = None,
         taps: Collection[int] = (),
+        only: range | None = None,
     ) -> list[Floats]:
         """The outputs of the tapped layers, then the last one's. `windows` are lengths of runs of the rows.
 
-        The last layer's output has had the last norm.
+        The last layer's output has had the last norm. `only` runs some of the layers.
         """
         together = max(self._stage((0,)).rows_in_a_step(len(rows)) // len(rows), 1) if self.depth else 1
 
@@ -175,7 +182,7 @@ class Vit:
             return layer // together, self._windowed(layer), sum(tap < layer for tap in taps)
 
         tapped = []
-        for _, members in groupby(range(self.depth), group):
+        for _, members in groupby(only or range(self.depth), group):
             layers = tuple(members)
             rows = run(self._stage(layers), rows, positions, windows if self._windowed(layers[0]) else None)
             if layers[-1] in taps:

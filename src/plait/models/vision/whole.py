@@ -1,4 +1,4 @@
-"""What Qwen-VL and GLM-4V share: one tile of the picture's own shape, whose patches merge in squares of four."""
+"""What Qwen-VL and its like share: one tile of the picture's own shape, whose patches merge in squares of four."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,8 +17,8 @@ from plait.media.pixels import resize
 from plait.models.hf.source import Draft, Source
 from plait.models.rows import reorder
 from plait.models.vision.family import Grid, Parts
-from plait.models.vision.hf import source, translate_vit
-from plait.models.vision.stage import Floats
+from plait.models.vision.hf import CLIP_COLOURS, source, translate_vit
+from plait.models.vision.stage import Floats, Run
 from plait.models.vision.vit import Vit, in_blocks
 from plait.quant.tensor import Tensor
 
@@ -26,6 +26,7 @@ from plait.quant.tensor import Tensor
 MERGE = 2
 ROPE_BASE = 10_000
 FEWEST_PIXELS, MOST_PIXELS = "vision.image_min_pixels", "vision.image_max_pixels"
+WINDOW = "vision.window_size"
 _PIXEL_LIMIT = 1 << 25
 # transformers refuses a picture with a side more than this many times the other.
 _THINNEST = 200
@@ -47,11 +48,11 @@ _NAMES = MappingProxyType(
 class WholePicture:
     """All of an encoder but `encode`."""
 
-    def __init__(self, parts: Parts, vit: Vit) -> None:
+    def __init__(self, parts: Parts, vit: Vit, most_cells: int = 4096) -> None:
         settings, self.vit, self.cell = parts.settings, vit, MERGE * vit.patch
         settings.expect("vision.spatial_merge_size", MERGE)
         # llama.cpp's converter leaves the bounds out, and these are the ones that it then uses.
-        self._most = settings.integer(MOST_PIXELS, 4096 * self.cell**2, high=_PIXEL_LIMIT)
+        self._most = settings.integer(MOST_PIXELS, most_cells * self.cell**2, high=_PIXEL_LIMIT)
         self._fewest = settings.integer(FEWEST_PIXELS, min(8 * self.cell**2, self._most), high=self._most)
         self._strict = False
         self.merged = MERGE**2 * vit.width
@@ -90,6 +91,16 @@ class WholePicture:
 
     def patch_grid(self, tile: Image) -> Grid:
         return Grid(tile.height // self.vit.patch, tile.width // self.vit.patch)
+
+    def windowed(self, tile: Image, run: Run, pixels: int) -> Floats:
+        """Each cell's patches side by side, after layers whose windows are the whole cells within so many pixels."""
+        grid, side = self.patch_grid(tile), pixels // self.cell * MERGE
+        patches, places = by_cell(self.vit.embed(tile, run), grid)
+        # Each window's patches are brought together, and then put back.
+        windows = places[:, 0] // side * -(-grid.columns // side) + places[:, 1] // side
+        order = np.argsort(windows, kind="stable")
+        (patches,) = self.vit.layers(patches[order], run, places[order], np.bincount(windows).tolist())
+        return patches[np.argsort(order)].reshape(-1, self.merged)
 
 
 def by_cell(patches: Floats, grid: Grid) -> tuple[Floats, Ints]:
@@ -144,6 +155,5 @@ def whole_source(
     model_type: str, translate: Callable[[Draft], None], names: Mapping[str, str], **vision: Any
 ) -> Source:
     """`vision` is what transformers assumes, with its processor's bounds as `min_pixels` and `max_pixels`."""
-    colours = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
-    defaults = {"vision_config": vision, "preprocessor": colours}
+    defaults = {"vision_config": vision, "preprocessor": dict(CLIP_COLOURS)}
     return replace(source(model_type, translate, defaults), names={**_NAMES, **names})

@@ -12,7 +12,7 @@ from plait.media.pixels import pad_to_square, resize, resize_and_crop
 from plait.models.blocks.linear import projection
 from plait.models.hf.source import Draft
 from plait.models.vision.family import Grid, Parts, VisionFamily
-from plait.models.vision.hf import SIGLIP, expect_square, source, translate_vit
+from plait.models.vision.hf import CLIP_COLOURS, SIGLIP, expect_square, source, translate_vit
 from plait.models.vision.stage import Floats, Run, Stage
 from plait.models.vision.vit import MAX_SIDE, Vit, activation
 from plait.quant.tensor import Tensor
@@ -77,14 +77,7 @@ class Llava:
 
 
 _CLIP = MappingProxyType({**SIGLIP, "patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5})
-_CLIP_PIXELS = MappingProxyType(
-    {
-        "image_mean": [0.48145466, 0.4578275, 0.40821073],
-        "image_std": [0.26862954, 0.26130258, 0.27577711],
-        "size": 224,
-        "do_center_crop": True,
-    }
-)
+_CLIP_PIXELS = MappingProxyType({**CLIP_COLOURS, "size": 224, "do_center_crop": True})
 _SIGLIP_PIXELS = MappingProxyType({"image_mean": 0.5, "image_std": 0.5})
 _PROCESSORS = MappingProxyType({"CLIP": _CLIP_PIXELS, "Llava": _CLIP_PIXELS, "Siglip": _SIGLIP_PIXELS})
 

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from plait.errors import UnsupportedError
-from plait.graph.ops import Activate, require
+from plait.graph.ops import Activate
 from plait.models.blocks.linear import projection
 from plait.models.family import Block
 from plait.models.hf.source import Draft, Source
-from plait.models.rows import cut
 from plait.models.vision.family import Encoder, Parts, VisionFamily
+from plait.models.vision.hf import unfuse_attention
 from plait.models.vision.stage import Floats, Run, Stage
 from plait.models.vision.vit import Vit
 from plait.models.vision.whole import (
-    MERGE,
     ROPE_BASE,
+    WINDOW,
     PositionTable,
     WholePicture,
     by_cell,
@@ -32,10 +32,10 @@ from plait.models.vision.whole import (
     whole_source,
 )
 
-_PERIOD, _WINDOW, _DEEPSTACK = "vision.n_wa_pattern", "vision.window_size", "vision.is_deepstack_layers"
+_PERIOD, _DEEPSTACK = "vision.n_wa_pattern", "vision.is_deepstack_layers"
 
 
-def _merger(parts: Parts, inputs: int, norm: Block, first: str, second: str, outputs: int | None = None) -> Stage:
+def merger(parts: Parts, inputs: int, norm: Block, first: str, second: str, outputs: int | None = None) -> Stage:
     up = projection(parts.weights, first, inputs, inputs)
     down = projection(parts.weights, second, inputs, outputs)
     return Stage(inputs, lambda x: down(Activate("gelu", up(norm(x)))))
@@ -44,7 +44,7 @@ def _merger(parts: Parts, inputs: int, norm: Block, first: str, second: str, out
 class Qwen2(WholePicture):
     def __init__(self, parts: Parts, vit: Vit | None = None) -> None:
         super().__init__(parts, vit or Vit(parts, rope=ROPE_BASE, last_norm=None))
-        self._merge = _merger(parts, self.merged, self.vit.norm("v.post_ln"), "mm.0", "mm.2")
+        self._merge = merger(parts, self.merged, self.vit.norm("v.post_ln"), "mm.0", "mm.2")
         self.width = self._merge.width
 
     def encode(self, tile: Image, run: Run) -> Floats:
@@ -58,17 +58,10 @@ class Qwen25(Qwen2):
         period = parts.settings.integer(_PERIOD)
         vit = Vit(parts, rms=True, rope=ROPE_BASE, windowed=lambda layer: (layer + 1) % period > 0, last_norm=None)
         super().__init__(parts, vit)
-        # In patches, and a whole number of cells.
-        self._window = parts.settings.integer(_WINDOW, 112, low=self.cell) // self.cell * MERGE
+        self._window = parts.settings.integer(WINDOW, 112, low=self.cell)
 
     def encode(self, tile: Image, run: Run) -> Floats:
-        grid = self.patch_grid(tile)
-        patches, places = by_cell(self.vit.embed(tile, run), grid)
-        # Each window's patches are brought together, and then put back.
-        windows = places[:, 0] // self._window * -(-grid.columns // self._window) + places[:, 1] // self._window
-        order = np.argsort(windows, kind="stable")
-        (patches,) = self.vit.layers(patches[order], run, places[order], np.bincount(windows).tolist())
-        return run(self._merge, patches[np.argsort(order)].reshape(-1, self.merged))
+        return run(self._merge, self.windowed(tile, run, self._window))
 
 
 def _bilinear(side: int, count: int) -> NDArray[np.float64]:
@@ -84,7 +77,7 @@ class Qwen3(Qwen2):
         flags = parts.settings.items(_DEEPSTACK, int, [0] * vit.depth, count=vit.depth)
         self._taps = [layer for layer, flag in enumerate(flags) if flag]
         self._deepstack = [
-            _merger(parts, merged, vit.norm(f"{name}.norm", merged), f"{name}.fc1", f"{name}.fc2", self.width)
+            merger(parts, merged, vit.norm(f"{name}.norm", merged), f"{name}.fc1", f"{name}.fc2", self.width)
             for name in (f"v.deepstack.{layer}" for layer in self._taps)
         ]
         self.width *= 1 + len(self._taps)
@@ -99,13 +92,7 @@ class Qwen3(Qwen2):
 
 def translate_2(draft: Draft) -> None:
     translate_whole(draft)
-    # llama.cpp takes these two generations' queries, keys and values only apart.
-    for name in [name for name in draft.tensors if ".attn_qkv." in name]:
-        fused = draft.tensors.pop(name)
-        third, rest = divmod(fused.shape[0], 3)
-        require(not rest, f"{name} is {list(fused.shape)}, which is not in thirds")
-        for index, part in enumerate("qkv"):
-            draft.add(name.replace("qkv", part), cut(fused, index * third, third))
+    unfuse_attention(draft)
 
 
 def translate_25(draft: Draft) -> None:
@@ -115,7 +102,7 @@ def translate_25(draft: Draft) -> None:
     period = full[0] + 1 if full else depth + 1
     if full != list(range(period - 1, depth, period)):
         raise UnsupportedError(f"{vision.label}fullatt_block_indexes is supported only at even intervals")
-    draft.settings.update({_PERIOD: period, _WINDOW: vision.integer("window_size")})
+    draft.settings.update({_PERIOD: period, WINDOW: vision.integer("window_size")})
 
 
 def translate_3(draft: Draft) -> None:
