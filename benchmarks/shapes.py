@@ -18,8 +18,8 @@ from plait.formats.gguf_writer import write_gguf
 from plait.quant.layouts import F16, F32, MXFP4, Q4_K, Q5_0, Q6_K, Q8_0, Blocks
 from plait.quant.tensor import Tensor
 
-# Tensor names, with ".weight" left out, and their shapes.
-Shapes = dict[str, tuple[int, ...]]
+# Tensor names, with ".weight" left out, and their shapes. Or whole names, and their values.
+Shapes = dict[str, tuple[int, ...] | np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -240,7 +240,9 @@ def layout_of(name: str, width: int, mix: str, more_bits: bool) -> Blocks:
     return fallback if width % wanted.block else wanted
 
 
-def tensor(name: str, size: tuple[int, ...], mix: str, more_bits: bool) -> Tensor:
+def tensor(name: str, size: tuple[int, ...] | np.ndarray, mix: str, more_bits: bool) -> Tensor:
+    if isinstance(size, np.ndarray):
+        return Tensor.of(name, size)
     if name.endswith("ssm_a"):
         # Ling's rates are a column, and positive.
         return Tensor.of(name, np.geomspace(0.01, 1, size[0]).reshape(size) * (1 if size[1:] else -1))
@@ -260,7 +262,7 @@ def tensor(name: str, size: tuple[int, ...], mix: str, more_bits: bool) -> Tenso
 def write(shape: Shape, path: Path) -> None:
     table, count = (shape.vocab, shape.width), len(shape.layers)
     wanted = [("token_embd", table, shape.tied)]
-    wanted += [] if "output_hc_norm" in shape.outside else [("output_norm", (shape.width,), False)]
+    wanted += [] if any(name.endswith("_norm") for name in shape.outside) else [("output_norm", (shape.width,), False)]
     wanted += [] if shape.tied else [("output", table, True)]
     wanted += [(name, size, False) for name, size in shape.outside.items()]
     for index, layer in enumerate(shape.layers):

@@ -89,3 +89,16 @@ def test_minilm_reranker(published):
         found = context.decode(batch(*spans)).logits
     assert found == pytest.approx(np.array([reference(model, **pair).logits[0] for pair in pairs]), abs=5e-3)
     assert found.argmax() == 0
+
+
+@pytest.mark.peer
+def test_granite_4(published, tmp_path):
+    checkpoint = published("ibm-granite/granite-4.0-350m")
+    model, tokenizer = load(transformers.AutoModelForCausalLM, checkpoint)
+    ids = tokenizer.encode(" ".join(SENTENCES))
+    assert nmse(every_row(describe(checkpoint), ids), reference(model, input_ids=ids).logits[0]) <= TOLERANCE
+    convert(checkpoint.path, tmp_path / "m.gguf", "Q8_0")
+    with plait.load(tmp_path / "m.gguf", context_size=512, quiet=True) as loaded:
+        question = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+        assert "Paris" in loaded.chat(question, temperature=0, max_tokens=8).text
+    (tmp_path / "m.gguf").unlink()
