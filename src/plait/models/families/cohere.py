@@ -95,5 +95,5 @@ COHERE2_MOE = Family(
     build,
     (Source("cohere2_moe", _NAMES, translate, _DEFAULTS, aliases=MTP_ALIASES, further=numbered_on),),
     mtp=Mtp(partial(_layers, further=True), norm=_norm),
-    notes="Cohere's North",
+    notes="Cohere's [North](other-families.md)",
 )

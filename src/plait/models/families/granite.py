@@ -122,9 +122,14 @@ GRANITE = Family(
     (Source("granite", DECODER_NAMES, translate, llama.DEFAULTS), replace(_HYBRID, applies=_all_attend)),
     arrange=llama.arrange,
     notes="Also Granite 4 with no Mamba layers",
+    checked=("granite-4.0-350m",),
 )
 GRANITE_HYBRID = Family(
-    "granitehybrid", build, (_HYBRID,), arrange=llama.arrange, notes="Granite 4, dense or with experts"
+    "granitehybrid",
+    build,
+    (_HYBRID,),
+    arrange=llama.arrange,
+    notes="[Granite 4](other-families.md), dense or with experts",
 )
 GRANITE_MOE = Family(
     "granitemoe",

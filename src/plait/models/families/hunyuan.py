@@ -51,5 +51,5 @@ HY_V3 = Family(
     lambda parts: stacked(parts, _layers(parts)),
     (Source("hy_v3", _NAMES, translate, _DEFAULTS, aliases=MTP_ALIASES, further=_further),),
     mtp=Mtp(_layers),
-    notes="Hunyuan's Hy3",
+    notes="Hunyuan's [Hy3](other-families.md)",
 )

@@ -97,5 +97,7 @@ _DENSE = Source(
     {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "intermediate_size": 12_288, "tie_word_embeddings": True},
     aliases={"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"},
 )
-LFM2 = Family("lfm2", build, (_DENSE,), notes="Also LFM2.5")
-LFM2_MOE = Family("lfm2moe", build, (replace(_DENSE, model_type="lfm2_moe", translate=translate_moe),))
+LFM2 = Family("lfm2", build, (_DENSE,), notes="[LFM2](other-families.md) and LFM2.5")
+LFM2_MOE = Family(
+    "lfm2moe", build, (replace(_DENSE, model_type="lfm2_moe", translate=translate_moe),), notes="LFM2 with experts"
+)

@@ -105,4 +105,4 @@ _WHOLE = replace(
     prefix=r"(language_model\.)?(model\.)?",
     ignored=r"(vision_model|multi_modal_projector)\..*",
 )
-LLAMA4 = Family("llama4", build, (_WHOLE, _TEXT), notes="Scout and Maverick; the text side")
+LLAMA4 = Family("llama4", build, (_WHOLE, _TEXT), notes="[Scout and Maverick](other-families.md), text only")

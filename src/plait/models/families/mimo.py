@@ -86,5 +86,5 @@ MIMO2 = Family(
     build,
     (Source("mimo_v2_flash", _NAMES, translate, _DEFAULTS, aliases=_ALIASES, further=_further),),
     mtp=Mtp(_layers),
-    notes="MiMo-V2-Flash; MiMo-V2.5 from GGUF",
+    notes="[MiMo-V2-Flash](other-families.md)",
 )

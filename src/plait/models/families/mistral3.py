@@ -66,5 +66,5 @@ MISTRAL3 = Family(
     build,
     (_MINISTRAL, *map(_wrapped, _TEXTS.values())),
     arrange=llama.arrange,
-    notes="Ministral 3, Devstral 2 and Mistral Small 3.1 and 3.2; the text side",
+    notes="[Ministral 3](other-families.md) and Mistral Small 3.1 and 3.2, text only",
 )

@@ -151,4 +151,6 @@ _WHOLE = replace(
     prefix=r"(model\.)?(language_model\.)?",
     ignored=r"(vision_model|vit_large_projector|multi_modal_projector)\..*",
 )
-STEP35 = Family("step35", build, (_TEXT, _WHOLE), mtp=Mtp(_layers), notes="Step 3.5 Flash; Step 3.7 Flash's text side")
+STEP35 = Family(
+    "step35", build, (_TEXT, _WHOLE), mtp=Mtp(_layers), notes="[Step 3.5 and 3.7 Flash](other-families.md), text only"
+)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from plait.errors import FileError
 from plait.formats.settings import Settings
 from plait.models import keys
 from plait.models.blocks.rope import ROPE_PATTERN, base_frequencies, yarn_magnitude
@@ -56,6 +57,8 @@ def _yarn(draft: Draft, parameters: Settings) -> None:
 
 def _llama3(draft: Draft, parameters: Settings) -> None:
     """Frequencies that turn seldom within the trained length are slowed, with a ramp up to those that turn often."""
+    if draft.settings["rope.dimension_count"] < 2:
+        raise FileError("the head width and partial_rotary_factor leave no columns to rotate")
     frequencies = base_frequencies(draft.settings["rope.freq_base"], draft.settings["rope.dimension_count"])
     trained = parameters.integer("original_max_position_embeddings", draft.settings["context_length"])
     low, high = parameters.positive("low_freq_factor"), parameters.positive("high_freq_factor")
