@@ -69,12 +69,12 @@ def test_every_damaged_byte_and_every_wrong_length_is_refused(path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 4}, "format version 4"),
-        ({"version": 3, "drafter": {"bytes": -1}}, "drafter's memory has no size"),
-        ({"version": 3, "drafter": {"bytes": 8}}, "damaged: it has"),
-        ({"version": 2, "adapters": [[2, "00"]]}, "adapters are impossible"),
-        ({"version": 2, "adapters": [[0, 7]]}, "adapters are impossible"),
-        ({"version": 2, "adapters": [[0, "00"]]}, "saved with adapters"),
+        ({"version": 2}, "format version 2"),
+        ({"drafter": {"bytes": -1}}, "drafter's memory has no size"),
+        ({"drafter": {"bytes": 8}}, "damaged: it has"),
+        ({"adapters": [[2, "00"]]}, "adapters are impossible"),
+        ({"adapters": [[0, 7]]}, "adapters are impossible"),
+        ({"adapters": [[0, "00"]]}, "saved with adapters"),
         ({"model": "toy-2"}, "another model"),
         ({"kv_type": "Q8_0"}, "kv_type 'Q8_0', and this context has 'F16'"),
         ({"rows": 10**30}, "sections"),

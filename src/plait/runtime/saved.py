@@ -23,8 +23,7 @@ from plait.quant.layouts import Layout
 from plait.runtime.capacity import row_bytes
 
 MAGIC = b"PLAITSEQ"
-# Version 2 adds `adapters`, and 3 `drafter`. A file has the lowest that it needs, which no older plait then misreads.
-VERSIONS = (1, 2, 3)
+VERSION = 1
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, header bytes
 _MAX_HEADER_BYTES = 1 << 20
 _DIGEST_BYTES = 32
@@ -112,11 +111,10 @@ def save(path: Path, form: Format, history: History, storage: Storage) -> None:
         header["adapters"] = [(row, key.hex()) for row, key in history.switches]
     if form.drafter_states:
         header["drafter"] = form.drafter_section(outline)
-    version = VERSIONS[2 if form.drafter_states else bool(history.switches)]
     text = json.dumps(header).encode()
     if len(text) > _MAX_HEADER_BYTES:
         raise FileError(f"cannot save {path}: the sequence changes adapters too often, {len(history.switches)} times")
-    head = _PREAMBLE.pack(MAGIC, version, len(text)) + text
+    head = _PREAMBLE.pack(MAGIC, VERSION, len(text)) + text
     head += hashlib.sha256(head).digest() + history.marks.astype("<i4").tobytes()
     digest = hashlib.sha256(head)
     with atomic_path(path) as partial, partial.open("wb") as file:
@@ -212,8 +210,8 @@ class SavedFile:
         if self._file.read(0, min(len(MAGIC), self._file.size)).tobytes() != MAGIC:
             self._file.refuse("is not a saved plait sequence")
         _, version, length = _PREAMBLE.unpack(self._read(_PREAMBLE.size).tobytes())
-        if version not in VERSIONS:
-            self._file.refuse(f"has format version {version}, and this plait reads up to version {VERSIONS[-1]}")
+        if version != VERSION:
+            self._file.refuse(f"has format version {version}, and this plait reads version {VERSION}")
         if length > _MAX_HEADER_BYTES:
             self._damaged("its header is too long")
         text = self._read(length).tobytes()
