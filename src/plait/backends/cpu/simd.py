@@ -4,8 +4,10 @@ A vector may have any number of lanes: LLVM cuts it into the machine's registers
 broadcast. Nothing here is marked fast-math, so floats are combined exactly as written.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 from llvmlite import ir
@@ -17,9 +19,21 @@ class Type:
     bits: int
 
     def llvm(self, lanes: int = 1) -> Any:
-        floats = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
-        scalar = floats[self.bits]() if self.kind == "float" else ir.IntType(self.bits)
-        return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
+        return _llvm_type(self.kind == "float", self.bits, lanes)
+
+
+# llvmlite spells each type and constant once for each object, so sharing them takes half the time off a trace.
+@cache
+def _llvm_type(floating: bool, bits: int, lanes: int) -> Any:
+    scalar = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}[bits]() if floating else ir.IntType(bits)
+    return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
+
+
+@lru_cache(4096)
+def _llvm_constant(floating: bool, bits: int, numbers: tuple[Any, ...]) -> Any:
+    """Floats are given in hexadecimal, which tells 0.0 from -0.0."""
+    items = list(map(float.fromhex if floating else operator.index, numbers))
+    return _llvm_type(floating, bits, len(items))(items if len(items) > 1 else items[0])
 
 
 f16, f32, f64 = (Type("float", bits) for bits in (16, 32, 64))
@@ -64,8 +78,9 @@ class Value:
 
     @staticmethod
     def constant(builder: Any, numbers: Sequence[float], type: Type) -> "Value":
-        items = [float(number) if type.kind == "float" else number for number in numbers]
-        return Value(builder, type.llvm(len(items))(items if len(items) > 1 else items[0]), type, len(items))
+        floating = type.kind == "float"
+        items = tuple(map(float.hex, map(float, numbers)) if floating else numbers)
+        return Value(builder, _llvm_constant(floating, type.bits, items), type, len(items))
 
     def like(self, value: Any) -> "Value":
         return Value(self.builder, value, self.type, self.lanes)
