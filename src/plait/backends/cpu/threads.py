@@ -19,7 +19,8 @@ def _follow(kernel: Native, control: NDArray[np.int64], thread: int, alarm: Simp
         kernel(control, thread=thread)
 
 
-def _dismiss(workers: list[threading.Thread], alarms: list[SimpleQueue[bool]]) -> None:
+def _dismiss(control: NDArray[np.int64], workers: list[threading.Thread], alarms: list[SimpleQueue[bool]]) -> None:
+    control[step.DISMISSED] = 1
     for alarm in alarms:
         alarm.put(False)
     # Their code is unmapped as the interpreter shuts down, so none may still be spinning in it.
@@ -62,7 +63,7 @@ class Team:
         self._errand: _Errand | None = None
         self._alarms: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(count - 1)]
         workers: list[threading.Thread] = []
-        self.close = weakref.finalize(self, _dismiss, workers, self._alarms)
+        self.close = weakref.finalize(self, _dismiss, self._control, workers, self._alarms)
         for thread, alarm in enumerate(self._alarms, 1):
             arguments = (jit.kernel(step.follow), self._control, thread, alarm)
             worker = threading.Thread(target=_follow, args=arguments, name=f"plait-cpu-{thread}", daemon=True)

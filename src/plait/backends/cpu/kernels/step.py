@@ -17,7 +17,8 @@ from plait.backends.cpu.kernel import Int, Kernel, Words
 from plait.backends.cpu.simd import Pointer, Value, call, i32, i64
 
 # Words of the control block. Those that change often have a cache line each. The epoch is odd during a step.
-EPOCH, PROGRAM, REGISTERS, THREADS, YIELD, INSIDE, CLAIMED, DONE, CONTROL_WORDS = 0, 1, 2, 3, 4, 16, 32, 48, 64
+EPOCH, PROGRAM, REGISTERS, THREADS, YIELD, DISMISSED = range(6)
+INSIDE, CLAIMED, DONE, CONTROL_WORDS = 16, 32, 48, 64
 # A waiting thread offers its core after this many pauses, some tens of microseconds.
 _PAUSES = 1024
 # Between steps it spins for this many, a few milliseconds, before it goes to sleep.
@@ -34,13 +35,13 @@ def lead(k: Kernel, control: Words, program: Int, registers: Int) -> None:
 
 
 def follow(k: Kernel, control: Words) -> None:
-    """Join each step that opens, until none has for a while."""
+    """Join each step that opens, until none has for a while or the team is dismissed."""
     joined, epoch, fresh = k.variable(0), k.variable(0), k.variable(1)
 
     def idle(pauses: Value) -> Value:
         epoch.set((control + EPOCH).atomic_load())
         fresh.set(epoch & epoch.differs(joined).to(i64))
-        return fresh.equals(0) & (pauses < _PATIENCE)
+        return fresh.equals(0) & (pauses < _PATIENCE) & (control + DISMISSED).atomic_load().equals(0)
 
     with k.repeat(lambda: fresh.equals(1)):
         _wait(k, control, idle)
