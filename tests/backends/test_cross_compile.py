@@ -14,7 +14,10 @@ KERNELS = [
     (recurrent.convolve, {"width": 320, "taps": 4}),
     *((matmul.multiply, {"layout": layout}) for layout in (Q8_0, MXFP4, Q6_K)),
     (matmul.prepare, {"layout": Q6_K, "width": 256}),
-    (attention.attend, {"heads": segments.Heads(2, 3, 64, 64, F16), "soft_cap": 30.0, "chunked": False}),
+    (
+        attention.attend,
+        {"heads": segments.Heads(2, 3, 64, 64, F16), "soft_cap": 30.0, "sharpen_after": 8, "chunked": False},
+    ),
     *((half, {"width": 601, "slots": adapters.Slots(2, True)}) for half in (adapters.shrink, adapters.expand)),
     (step.follow, {}),
 ]

@@ -73,7 +73,7 @@ def test_experts_that_do_not_make_a_stack(tiny, tensors, cause):
     ("name", "key", "value", "error", "cause"),
     [
         ("qwen2", "expert_count", 8, UnsupportedError, "expert_count = 8"),
-        ("glm4moe", "expert_gating_func", 4, UnsupportedError, "expert_gating_func = 4"),
+        ("glm4moe", "expert_gating_func", 9, UnsupportedError, "expert_gating_func = 9"),
         ("glm4moe", "expert_used_count", 9, FileError, "expert_used_count must be"),
         ("glm4moe", "expert_used_count", 5, FileError, "cannot choose 5 of 4"),
         ("glm4moe", "expert_group_count", 3, FileError, "3 expert groups"),

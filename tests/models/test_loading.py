@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,7 +64,7 @@ VECTOR = Tensor.of("extra", np.zeros(WIDTH))
     ("metadata", "tensors", "error", "cause"),
     [
         ({"general.architecture": "rwkv7"}, {}, UnsupportedError, "'rwkv7' is not supported"),
-        ({"llama.expert_count": 8}, {}, FileError, "blk.0.ffn_gate_inp.weight is missing"),
+        ({"llama.expert_count": 8}, {"blk.0.ffn_up.weight": None}, FileError, "blk.0.ffn_gate_inp.weight is missing"),
         ({"llama.attn_logit_softcapping": 50.0}, {}, UnsupportedError, "llama.attn_logit_softcapping"),
         ({"llama.rope.scaling.type": "longrope"}, {}, UnsupportedError, "longrope"),
         ({"llama.pooling_type": 4}, {}, UnsupportedError, "reranking"),
@@ -242,7 +243,6 @@ def variations(values):
             yield {**values, key: odd}
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("kind", ["folder", "gguf"])
 def test_odd_settings_are_refused_in_one_line_or_give_a_model(tiny, name, kind):
@@ -250,7 +250,8 @@ def test_odd_settings_are_refused_in_one_line_or_give_a_model(tiny, name, kind):
     every = list(variations({key: value for key, value in checkpoint.metadata.items() if "tokenizer" not in key}))
     for index in np.random.default_rng(0).permutation(len(every))[:60]:
         try:
-            describe(replace(checkpoint, metadata=every[index]))
+            with warnings.catch_warnings(action="error"):
+                describe(replace(checkpoint, metadata=every[index]))
         except PlaitError as error:
             assert str(error).isprintable() and len(str(error)) < 500
             refused += 1

@@ -133,7 +133,9 @@ def test_convert_writes_neither_file_over_an_existing_mmproj(tiny, tmp_path):
         convert(tiny("idefics3").folder, tmp_path / "m.gguf")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     seen = []
-    files, *_ = convert(tiny("idefics3").gguf, tmp_path / "m.gguf", overwrite=True, progress=lambda *at: seen.append(at))
+    files, *_ = convert(
+        tiny("idefics3").gguf, tmp_path / "m.gguf", overwrite=True, progress=lambda *at: seen.append(at)
+    )
     assert found(files[0]).path == files[1]
     assert seen == sorted(seen)
     assert seen[-1][0] == seen[-1][1] == seen[0][1]

@@ -87,8 +87,8 @@ def test_no_step_of_a_large_picture_passes_the_bound_on_work(tiny, monkeypatch, 
     (tile,) = encoder.tiles(picture(330, 190))
     planned, run = CpuPlan.__init__, CpuPlan.run
 
-    def remember(plan, backend, graph, calls):
-        planned(plan, backend, graph, calls)
+    def remember(plan, backend, graph, *rest):
+        planned(plan, backend, graph, *rest)
         plan.graph = graph
 
     def count(plan, step):
