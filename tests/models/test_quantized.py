@@ -199,3 +199,13 @@ def test_scales_that_do_not_fit_are_refused(tiny, tmp_path, suffix, value, cause
         describe(
             saved(tiny("llama"), tmp_path / "m", {k: x for k, x in stored.items() if x is not None}, blocks(32, 32))
         )
+
+
+def test_blocks_of_keys_may_start_again_at_each_head(tiny, tmp_path):
+    model, name = tiny("mimo2"), "model.layers.1.self_attn.k_proj.weight"
+    tensors = load_file(model.folder / "model.safetensors")
+    # Two heads of 48 rows take two blocks of 32 each, where their 96 rows would take three.
+    codes, scales = (tensors[name] * 100).to(E4M3), torch.arange(1.0, 17).reshape(4, 4) / 900
+    file = saved(model, tmp_path / "model", tensors | {name: codes, f"{name}_scale_inv": scales}, blocks(32, 32))
+    expected = dequantized(codes.reshape(2, 48, -1), scales, (32, 32)).flatten(0, 1)
+    assert np.array_equal(describe(file).tensors["blk.1.attn_k.weight"].floats(), expected)

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from plait.errors import FileError, UnsupportedError
 from plait.formats.settings import Settings
 from plait.models.hf import fp8, mxfp4
-from plait.quant.layouts import BF16, F16, F32
+from plait.quant.layouts import BF16, F16, F32, Layout
 from plait.quant.tensor import Tensor
 
 _COMPRESSED = "compressed-tensors"
@@ -112,6 +112,16 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return replace(tensor, layout=replace(tensor.layout, name="U8")) if labelled else tensor
 
 
+def _scaled(config: Settings, weight: Tensor, scales: Tensor, blocks: list[fp8.Block], layout: Layout) -> Tensor:
+    """MiMo-V2-Flash's keys were quantized a head at a time, which shows in their having more rows of scales."""
+    size = config.integer("head_dim", 0, low=0) if blocks and weight.name.endswith(".k_proj.weight") else 0
+    heads, spare = divmod(weight.rows, size) if size else (0, 1)
+    if spare or scales.rows == -(-weight.rows // blocks[0][0]) or scales.rows != heads * -(-size // blocks[0][0]):
+        return fp8.scaled(weight, scales, blocks, layout)
+    codes, factors = (replace(tensor, shape=(heads, tensor.rows // heads, tensor.width)) for tensor in (weight, scales))
+    return replace(fp8.scaled(codes, factors, blocks, layout), shape=weight.shape)
+
+
 def plain_tensors(config: Settings, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """The tensors as an unquantized checkpoint names them, each joined with its scales. Nothing large is read."""
     if not (found := _scheme(config)) or found[0] not in _METHODS:
@@ -136,5 +146,5 @@ def plain_tensors(config: Settings, stored: Mapping[str, Tensor]) -> Mapping[str
             pair = (tensor, _take_scales(tensors, name))
             tensors[name] = _mxfp4(name, *map(_as_bytes, pair))
         elif tensor.layout.name in fp8.TYPES:
-            tensors[name] = fp8.scaled(tensor, _take_scales(tensors, name), blocks, layout)
+            tensors[name] = _scaled(config, tensor, _take_scales(tensors, name), blocks, layout)
     return tensors
