@@ -246,6 +246,8 @@ def tensor(name: str, size: tuple[int, ...] | np.ndarray, mix: str, more_bits: b
     if name.endswith("ssm_a"):
         # Ling's rates are a column, and positive.
         return Tensor.of(name, np.geomspace(0.01, 1, size[0]).reshape(size) * (1 if size[1:] else -1))
+    if ".lora_" in name:
+        return matrix(name, F16, *size)
     name = name if name.endswith(".bias") else f"{name}.weight"
     if len(size) == 1 and name.endswith(".weight"):
         return Tensor.of(name, np.ones(size))
