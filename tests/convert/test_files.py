@@ -104,6 +104,18 @@ def test_a_mix_at_load_equals_its_file(tiny, tmp_path):
     assert 0 < nmse(every_row(describe(written), tokens(20)), every_row(tiny("llama").description, tokens(20))) < 0.05
 
 
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_matrices_that_llama_cpp_spares_are_spared(tiny, kind):
+    for name, parts in {
+        "gemma3n": {"altup_proj": "F32", "laurel_l": "F32", "per_layer_model_proj": "F32", "attn_output": kind},
+        "glm5-next": {"attn_k_b": "F32", "ssm_beta": "F32", "attn_q_a.": "Q8_0"},
+    }.items():
+        file = open_checkpoint(tiny(name).folder)
+        tensors = describe(file, recode=quantizer(kind, file)).tensors
+        for part, wanted in parts.items():
+            assert {x.layout.name for label, x in tensors.items() if part in label} == {wanted}, part
+
+
 def test_requantizing_is_done_only_when_asked(tiny, tmp_path):
     convert(tiny("llama").gguf, tmp_path / "8.gguf", "Q8_0")
     with pytest.raises(UnsupportedError, match="--allow-requantize"):

@@ -99,6 +99,14 @@ def test_a_folders_matrix_guides_the_quantizer(tiny, tmp_path, form):
     assert not identical(*(open_checkpoint(tmp_path / f"{x}.gguf").tensors[name] for x in ("with", "without")))
 
 
+def test_a_stack_whose_matrices_run_one_by_one_does_not_stop_the_quantizer(tiny, tmp_path):
+    matrix = gathered(tiny("gemma3n").folder)
+    assert "altup_proj.weight" not in matrix.sums
+    matrix.save(tmp_path / "matrix")
+    converted = convert(tiny("gemma3n").folder, tmp_path / "m.gguf", "Q4_0", imatrix=tmp_path / "matrix")
+    assert "altup_proj.weight" not in converted.unguided
+
+
 def test_steps_and_runs_may_be_cut_anywhere(tiny, monkeypatch):
     path = tiny("mixtral").folder
     whole = gathered(path)

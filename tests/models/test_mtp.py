@@ -253,3 +253,11 @@ def test_a_model_whose_own_head_is_broken_runs_without_it_and_says_so(gguf, tmp_
     with plait.load(tmp_path / "m.gguf") as model:
         assert len(model.generate([5], max_tokens=2, ignore_eos=True).tokens) == 2
     assert "nextn.hnorm.weight is missing" in capsys.readouterr().err
+
+
+def test_a_heads_matrices_get_the_same_types_in_a_file_as_at_load(headed, tmp_path):
+    folder = headed("glm-dsa").folder
+    convert(folder, tmp_path / "m.gguf", "Q8_0")
+    with plait.load(tmp_path / "m.gguf") as one, plait.load(folder, quant="Q8_0") as other:
+        written, loaded = ({x.name: x.layout for x in model.description.loadable().matrices} for model in (one, other))
+    assert written == loaded and f"blk.{LAYERS}.indexer.proj.weight" in written

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait.errors import InputError
+from plait.models.families import FAMILIES
 from plait.quant import layouts
 from plait.quant.layouts import (
     FLOATS,
@@ -29,7 +30,9 @@ from plait.quant.layouts import (
 TABLES = ("token_embd.weight", "per_layer_token_embd.weight")
 HEAD = "output.weight"
 # The matrices that make attention's values.
-_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
+_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight")
+# In any family: built-in adapters, and small matrices that steer every layer.
+_UNQUANTIZED = (".lora_", "altup", "laurel", "per_layer_model_proj")
 # For rows that are no whole number of 256-weight blocks.
 _FALLBACKS: Mapping[Layout, Layout] = MappingProxyType(
     {Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0, IQ4_XS: IQ4_NL}
@@ -48,6 +51,8 @@ class Shape(NamedTuple):
     grouping: int = 1  # query heads to a head of keys and values
     experts: int = 0
     tied: bool = True
+    unquantized: tuple[str, ...] = ()  # these two are its family's
+    eight_bits: tuple[str, ...] = ()
 
     @staticmethod
     def of(metadata: Mapping[str, Any], names: Collection[str]) -> "Shape":
@@ -59,7 +64,9 @@ class Shape(NamedTuple):
         shared = first("attention.head_count_kv", heads)
         values = tuple(sorted(_layer(name) for name in names if name.endswith(_VALUES)))
         grouping = heads // shared if shared else 0
-        return Shape(first("block_count", 1), values, grouping, first("expert_count", 0), HEAD not in names)
+        family = FAMILIES.get(metadata["general.architecture"])  # a drafter has none
+        spared = (family.unquantized, family.eight_bits) if family else ((), ())
+        return Shape(first("block_count", 1), values, grouping, first("expert_count", 0), HEAD not in names, *spared)
 
 
 class Place(NamedTuple):
@@ -102,13 +109,15 @@ class Mix(NamedTuple):
         return self.name if self.is_uniform else Q8_0.name
 
     def layout(self, name: str, width: int, shape: Shape, guided: bool = False) -> Layout | None:
-        """None if the rows are no whole number of any block, and for built-in adapters, which are never quantized."""
-        if ".lora_" in name and self.base not in FLOATS:
+        """None if the rows are no whole number of any block, and for the matrices that are never quantized."""
+        if self.base not in FLOATS and any(part in name for part in (*_UNQUANTIZED, *shape.unquantized)):
             return None
         wanted = self.base if self.is_uniform else self._wider(name, shape, guided) or self.base
         return next((kind for kind in (wanted, _FALLBACKS.get(wanted)) if kind and width % kind.block == 0), None)
 
     def _wider(self, name: str, shape: Shape, guided: bool) -> Layout | None:
+        if any(part in name for part in shape.eight_bits):
+            return Q8_0
         if name == HEAD or (shape.tied and name in TABLES):
             return Q6_K
         place = Place(_layer(name), shape.layers, shape.grouping >= 4, guided)

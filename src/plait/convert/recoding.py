@@ -24,7 +24,7 @@ class Recoder:
     importance: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     requantize: bool = False
     leftover: Layout | None = None
-    # The matrices that it was given, and whether each was rounded anew.
+    # The matrices that it was given, and whether each was quantized anew.
     seen: dict[str, bool] = field(default_factory=dict)
 
     def __call__(self, tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Recoder:
         wanted = fitting or self.leftover or tensor.layout
         # Models are published with their experts in MXFP4, so those are the originals.
         kept = tensor.layout in (wanted, MXFP4)
-        self.seen[tensor.name] = not kept
+        self.seen[tensor.name] = not kept and wanted not in FLOATS
         if kept:
             return tensor
         if tensor.layout not in FLOATS and not self.requantize:
@@ -58,7 +58,7 @@ class Recoder:
 def quantizer(name: str, checkpoint: Checkpoint | None = None, overrides: Mapping[str, Any] | None = None) -> Recoder:
     """What `describe` needs to quantize matrices as they are read. Without `checkpoint`, no layer is favoured."""
     mix = mix_named(name)
-    if checkpoint is None or mix.is_uniform:
+    if checkpoint is None or mix.base in FLOATS:
         return Recoder(mix)
     plain = describe(checkpoint, overrides=overrides)
     return Recoder(mix, Shape.of(plain.metadata, plain.tensors | plain.skipped))

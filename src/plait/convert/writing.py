@@ -48,7 +48,15 @@ def _contents(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], recode
 
 def _drafting(tensors: Mapping[str, Tensor], recoder: Recoder) -> dict[str, Tensor]:
     """The blocks that predict further tokens. No graph asks for their matrices, so shapes and names must tell."""
-    exact = ("bias", "_fn.weight", "_ape.weight", "gate_inp.weight", "gate_inp_shexp.weight")
+    exact: tuple[str, ...] = (
+        "bias",
+        "_fn.weight",
+        "_ape.weight",
+        "gate_inp.weight",
+        "gate_inp_shexp.weight",
+        "compressor_gate.weight",
+    )
+    exact += tuple(f"indexer.{part}.weight" for part in ("proj", "q_proj", "k_proj"))
     return {
         name: recoder(tensor) if len(tensor.shape) > 1 and not name.endswith(exact) else tensor
         for name, tensor in tensors.items()

@@ -49,7 +49,8 @@ def _input_of(node: Linear | ExpertLinear, stored: Tensor) -> _Input | None:
     if isinstance(node, LinearFor):
         return _Input(node.x, node.route, 1, stored.width, node.expert)
     if isinstance(node, Linear):
-        return _Input(node.x, None, 1, stored.width)
+        # A stack whose matrices run one by one is never quantized, and sums for it would have the wrong shape.
+        return _Input(node.x, None, 1, stored.width) if len(stored.shape) == 2 else None
     if len(stored.shape) == 3:
         return _Input(node.x, node.route, stored.shape[0], stored.width)
     if node.weight.rows == stored.rows:

@@ -125,6 +125,9 @@ class Family:
     arrange: Callable[[Draft], None] = lambda draft: None
     mtp: Mtp | None = None
     alternating_experts: bool = False  # in transformers' fused stacks, the outputs of gate and up take turns
+    # Matrices with one of these in their names suffer from few bits, so the quantizer leaves them floats, or at Q8_0.
+    unquantized: tuple[str, ...] = ()
+    eight_bits: tuple[str, ...] = ()
     # For the manual's table: a remark, and the published models that have been compared with transformers.
     notes: str = ""
     checked: tuple[str, ...] = ()

@@ -51,4 +51,12 @@ def _further(parts: Parts) -> Callable[[int], Layer]:
     return lambda i: serial(parts, i, latent_attention(parts, i, None, choose=gated_indexer(parts, i)), _feed(parts, i))
 
 
-GLM5_NEXT = Family("glm5-next", build, (SOURCE,), mtp=Mtp(_further), notes="[GLM-5.3-Flash](streams.md), text only")
+GLM5_NEXT = Family(
+    "glm5-next",
+    build,
+    (SOURCE,),
+    mtp=Mtp(_further),
+    unquantized=("indexer", "ssm_f_", "ssm_g_", "ssm_beta", "attn_kv_a_mqa", "attn_k_b", "attn_v_b"),
+    eight_bits=("attn_q_a", "attn_q_b", "nextn.eh_proj"),
+    notes="[GLM-5.3-Flash](streams.md), text only",
+)
