@@ -87,6 +87,7 @@ def llama(tiny):
             },
         ),
         ("phi", {}),
+        ("gemma3n", {"target_modules": ["altup_projections.1", "altup_unembed_projections.0"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc", "wte", "wpe", "lm_head"]}),
         ("mixtral", EXPERTS | {"alpha_pattern": {"down_proj": 7}}),
     ],

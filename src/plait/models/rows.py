@@ -43,6 +43,17 @@ def cut(tensor: Tensor, first: int, count: int) -> Tensor:
     return derived(rows, tensor, part, lambda pair: replace(pair, b=pair.b[..., first : first + count, :]))
 
 
+def one_of(whole: Tensor, index: int) -> Tensor:
+    """One matrix of a stack."""
+
+    def follow(pair: LowRank) -> LowRank:
+        a, b = (half[index] if half.ndim == 3 else half for half in (pair.a, pair.b))
+        return LowRank(a, b, pair.gain)
+
+    part, height = f"[{index}]", whole.shape[1]
+    return derived(_span(whole, whole.name + part, index * height, height), whole, part, follow)
+
+
 def _span(tensor: Tensor, name: str, first: int, count: int) -> Tensor:
     return Tensor(name, tensor.layout, (count, tensor.width), lambda lo, hi: tensor.read(first + lo, first + hi))
 

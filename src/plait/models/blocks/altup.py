@@ -13,7 +13,7 @@ from plait.models.blocks.linear import projection
 from plait.models.blocks.norm import rms_norm
 from plait.models.blocks.streams import repeated
 from plait.models.family import Block, Layer, Parts
-from plait.models.rows import cut, derived, reorder
+from plait.models.rows import derived, one_of, reorder
 from plait.quant.tensor import Tensor
 
 _LEAST_MEAN_SQUARE = 1e-5
@@ -29,8 +29,7 @@ class AltUp:
     def _squares(self, name: str) -> list[Tensor]:
         """A matrix for each stream but the first."""
         stack = self._parts.weights.stack(f"{name}.weight", self.count - 1, self._width, self._width)
-        flat = replace(stack, shape=(stack.rows, stack.width))
-        return [cut(flat, first, self._width) for first in range(0, flat.rows, self._width)]
+        return [one_of(stack, index) for index in range(self.count - 1)]
 
     def _stream(self, x: Node, index: int = 0) -> Node:
         return Columns(x, index * self._width, self._width)
