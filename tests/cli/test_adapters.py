@@ -28,7 +28,7 @@ def test_the_flags_give_what_python_does(command, llama, files):
             (("--lora", two, "--lora-scaled", f"{one}:-0.5"), {second: 1, first: -0.5}),
             (("--lora", f'{one},"{two}"'), {first: 1, second: 1}),
             (("--lora-scaled", f"{one}:0.5,{one}:2"), {first: 2.5}),
-            (("--lora-scaled", two, "-2"), {second: -2}),
+            (("--lora-scaled", two, "-2e0"), {second: -2}),
             (("--control-vector", vector), {steering: 1}),
             (("--control-vector-scaled", f"{vector}:3", "--control-vector-layer-range", 1, 1), {narrow: 3}),
         ):
@@ -53,3 +53,12 @@ def test_mistakes_are_one_line(command, llama, files):
         (("--control-vector", vector, "--control-vector-layer-range", 5, 9), "no direction"),
     ):
         assert command("run", llama, "hi", "-t", 1, *flags).refused(cause), flags
+
+
+def test_an_adapter_in_place_of_the_model_is_named(command, llama, files, tmp_path):
+    one, _, vector = files
+    (folder := tmp_path / "peft").mkdir()
+    (folder / "adapter_config.json").write_text("{}")
+    for path, flag in ((one, "--lora"), (folder, "--lora"), (vector, "--control-vector")):
+        assert command("run", path, "hi").refused(f"give this with {flag}")
+    assert command("run", llama, "hi", "-md", one).refused("is a LoRA")

@@ -8,7 +8,7 @@ def test_requantizing_takes_a_flag(command, llama, tmp_path):
     assert command("convert", llama, first, "--type", "Q8_0", "-t", 1).status == 0
     assert command("convert", first, second, "--type", "Q4_0").refused("--allow-requantize")
     assert command("convert", llama, second, "--type", "Q4_0", "--imatrix", first).refused("not an importance matrix")
-    assert command("convert", first, second, "--type", "Q4_0", "--allow-requantize").status == 0
+    assert command("convert", first, second, "Q4_0", "--allow-requantize").status == 0
     assert open_checkpoint(second).tensors["blk.0.ffn_up.weight"].layout.name == "Q4_0"
 
 

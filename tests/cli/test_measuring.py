@@ -65,3 +65,9 @@ def test_a_matrix_is_written_continued_and_joined(command, llama, folder):
 )
 def test_mistakes_get_one_line(command, llama, arguments, cause):
     assert command(arguments[0], llama, *arguments[1:]).refused(cause)
+
+
+def test_no_drafting_head_is_loaded(command, headed, monkeypatch):
+    monkeypatch.setattr("plait.models.mtp.own_mtp", lambda *_: pytest.fail("nothing is generated"))
+    model = headed("glm4moe").folder
+    assert command("perplexity", model, *READ, "--chunks", 1, "--base", model).status == 0

@@ -184,3 +184,18 @@ def test_a_head_drafts_alike_wherever_its_weights_are(headed, split, pattern):
             context.decode(batch({"tokens": tokens(30), "outputs": "none"}))
             found.append(drafted(context, tokens(4, 1)))
     assert np.array_equal(*found)
+
+
+def test_closing_a_model_closes_a_draft_that_is_on_another_device(tiny, monkeypatch):
+    monkeypatch.setattr("plait.api.devices._gpu", lambda name: CpuBackend(threads=1))
+    monkeypatch.setattr("plait.api.devices.Devices._needs", lambda _, description, graph: needs_of(description))
+    closed, close = set(), CpuBackend.close
+    monkeypatch.setattr(CpuBackend, "close", lambda backend: (closed.add(backend), close(backend)))
+    plait.load(tiny("llama").gguf, device="cuda", draft=tiny("llama").gguf, threads=1).close()
+    assert len(closed) == 2
+
+
+def test_layers_for_a_gpu_that_was_not_named_get_a_notice(tiny, capsys):
+    for layers in (0, 99):
+        plait.load(tiny("llama").gguf, gpu_layers=layers, threads=1).close()
+        assert ("--device cuda" in capsys.readouterr().err) == bool(layers)

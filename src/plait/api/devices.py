@@ -66,6 +66,8 @@ class Devices:
         gpus = {name: _gpu(spelt.strip()) for name, spelt in zip(names, given, strict=True) if name != "cpu"}
         self._names, self._gpus = ["cpu", *gpus], list(gpus.values())
         self._overrides = [(_pattern(key), self._number(name)) for key, name in (tensor_devices or {}).items()]
+        if gpu_layers and self._notify and not (gpus or self._spread):
+            self._notify("-ngl (gpu_layers) does nothing on the CPU; to use a GPU, add --device cuda")
         if gpu_layers == 0 and not any(number for _, number in self._overrides):
             self._names, self._gpus = ["cpu"], []
         self._used: list[Backend] = []

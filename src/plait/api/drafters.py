@@ -95,6 +95,11 @@ class Drafters:
             drafters.append(SmallModel(own, context.description.vocab_size))
         return Speculation(drafters, self._most, self._least, self._repeatable)
 
+    def close(self) -> None:
+        """A small model may be on a backend that the model itself does not use."""
+        if self._backend:
+            self._backend.close()
+
 
 def _with_own_head(description: Description, recode: Recode | None, quiet: bool) -> Description:
     from plait.models.mtp import own_mtp

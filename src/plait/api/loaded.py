@@ -76,6 +76,7 @@ class Loaded:
         except PlaitError as error:
             self._tokenizer = error.with_traceback(None)
         self._eyes = eyes
+        self._drafters = drafters
         self._setup = setup
         self._contexts: WeakSet[Context] = WeakSet()
         self._adapters: WeakSet[Adapter] = WeakSet()
@@ -180,6 +181,7 @@ class Loaded:
             adapter.close()
         self.backend.close()
         self._eyes.close()
+        self._drafters.close()
 
     def __enter__(self) -> Self:
         return self

@@ -14,9 +14,9 @@ from plait.errors import FileError
 
 
 def configure(parser: Parser) -> None:
-    parser.takes("OUT.gguf")
+    parser.takes("OUT.gguf [TYPE]")
     add = parser.add_argument
-    add("--type", "--outtype", default="F16", help=f"{', '.join(mix.name for mix in MIXES)} (default: F16)")
+    add("--type", "--outtype", help=f"{', '.join(mix.name for mix in MIXES)} (default: F16)")
     add("--imatrix", metavar="FILE", help="an importance matrix, from `plait imatrix` or llama.cpp")
     add("--target-model", "--target-model-dir", metavar="MODEL", help="the model that a drafter is for")
     add("--allow-requantize", action="store_true", help="accept weights that are already quantized; the losses add up")
@@ -28,6 +28,8 @@ def configure(parser: Parser) -> None:
 def execute(args: Namespace) -> None:
     if not args.words:
         raise UsageError("name the GGUF file to write")
+    if args.type is None and len(args.words) > 1:
+        args.type = args.words.pop(1)  # as llama-quantize takes it
     refuse_words(args.words[1:])
     target = os.path.expanduser(args.words[0])
     if os.path.isfile(target) and not args.force:
@@ -46,7 +48,7 @@ def execute(args: Namespace) -> None:
         files, left_out, unguided = convert(
             args.model,
             target,
-            args.type,
+            "F16" if args.type is None else args.type,
             imatrix=args.imatrix,
             drafts_for=args.target_model,
             requantize=args.allow_requantize,

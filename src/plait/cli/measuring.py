@@ -20,6 +20,8 @@ def add_flags(parser: Parser) -> None:
     add("--chunks", type=int, default=-1, metavar="N", help="the most chunks to read (default: all)")
     add("--force", action="store_true", help="replace the file to write if it exists")
     loading.add_flags(parser)
+    # Nothing is generated, so a drafting head would only take time and memory.
+    parser.set_defaults(speculate=False)
 
 
 def read_text(args: Namespace) -> str | None:

@@ -14,7 +14,7 @@ _IGNORED = (
 )
 _FLASH_ATTENTION = ("-fa", "--flash-attn")
 _SCALED = ("--lora-scaled", "--control-vector-scaled")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(?==|$)")
 _COUNT = re.compile(r"-[a-z]\d+")
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # The base is the standard to measure by, so it takes no flag that costs accuracy, and no adapter.
 _BASE_FLAGS = (
-    *("threads", "device", "gpu_layers", "ctx_size", "ubatch_size", "batch_size", "quiet"),
+    *("threads", "device", "gpu_layers", "ctx_size", "ubatch_size", "batch_size", "speculate", "quiet"),
     *("rope_scaling", "rope_scale", "rope_freq_base", "yarn_orig_ctx"),
 )
 

@@ -60,7 +60,10 @@ def select(owner: str, files: Sequence[str], tag: str | None, *, weights: bool =
     if settings and any(name in files for name in DECISION_SETTINGS):
         settings += filter(_DECISION_SETTINGS.fullmatch, files)
         stored += filter(_DECISION_WEIGHTS.fullmatch, files)
-    if tag or not settings or (not stored and any(file.lower().endswith(".gguf") for file in files)):
+    has_gguf = any(file.lower().endswith(".gguf") for file in files)
+    if weights and PEFT_CONFIG in files and not (stored or has_gguf):
+        raise FileError(f"{owner} is a LoRA, not a model: name the model, and give this with --lora or load_adapter")
+    if tag or not settings or (not stored and has_gguf):
         return gguf_files(owner, files, tag)
     if weights and not stored:
         raise UnsupportedError(f"{owner} has no {WEIGHTS}; plait never loads pickled weights, which can run code")

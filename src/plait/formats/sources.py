@@ -11,7 +11,7 @@ from plait.formats import hub
 from plait.formats.checkpoint import Checkpoint
 from plait.formats.gguf_reader import read_gguf
 from plait.formats.safetensors import INDEX, WEIGHTS, read_folder
-from plait.formats.selection import select
+from plait.formats.selection import PEFT_CONFIG, select
 
 
 class HubName(NamedTuple):
@@ -44,7 +44,7 @@ def _open_path(path: Path, weights: bool) -> Checkpoint:
     if not path.is_dir():
         return read_gguf(path)
     files = os.listdir(path)
-    if any(file.lower().endswith(".gguf") for file in files):
+    if PEFT_CONFIG in files or any(file.lower().endswith(".gguf") for file in files):
         first = select(str(path), files, None, weights=weights)[0]
         if first.lower().endswith(".gguf"):
             return read_gguf(path / first)

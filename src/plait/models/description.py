@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, get_args
 
 from plait.adapter import Changes
@@ -42,6 +43,14 @@ _HARMLESS = (
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
 )
+# The other things that come as GGUF files, and how each is used.
+_ACCESSORIES = MappingProxyType(
+    {
+        "adapter": ("a LoRA", "--lora or load_adapter"),
+        "controlvector": ("a control vector", "--control-vector or load_adapter"),
+        "imatrix": ("an importance matrix", "convert's --imatrix"),
+    }
+)
 
 
 class Description:
@@ -50,6 +59,7 @@ class Description:
     def __init__(self, checkpoint: Checkpoint, recode: Recode | None, overrides: Mapping[str, Any]) -> None:
         if kind := drafter_architecture(checkpoint):
             raise UnsupportedError(f"this is a drafter ({kind}), which cannot run alone: give it as -md or draft=")
+        _refuse_accessory(checkpoint)
         self._source = checkpoint
         self.overrides = overrides = {key: value for key, value in overrides.items() if value is not None}
         if checkpoint.kind == "hf":
@@ -200,6 +210,14 @@ class Description:
         stored = self._weights.stored
         recoded = {name: used.layout.name for name, used in self.tensors.items() if used.layout != stored[name].layout}
         return fingerprint(self._source, self.overrides, recoded)
+
+
+def _refuse_accessory(checkpoint: Checkpoint) -> None:
+    for key in ("general.type", "general.architecture"):
+        if isinstance(kind := checkpoint.metadata.get(key), str) and kind in _ACCESSORIES:
+            raise FileError(
+                "this is {}, not a model: name the model, and give this with {}".format(*_ACCESSORIES[kind])
+            )
 
 
 def _decision(parts: Parts, metadata: Mapping[str, Any]) -> "Decision":
