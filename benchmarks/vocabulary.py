@@ -75,15 +75,24 @@ def tokenizer(path: Path) -> None:
     for name, sample in (("1 MB", text), ("200 kB of random Chinese", chinese)):
         built = ours()
         for _ in range(WARM_UPS):
-            built.encode(HELLO)
+            built.encode(HELLO * 8)
         first, theirs = least(lambda b=built, s=sample: b.encode(s), 1), least(lambda s=sample: peer.encode(s), 1)
         row(f"Tokenize {name}", first, theirs)
         row("The same, after an edit", least(lambda b=built, s=sample: b.encode(s[:99] + s[100:])), theirs)
     ids = built.encode(text)
     print("The ids are", "the same" if ids == peer.encode(text).tolist() else "different")
     given, room = np.array(ids, np.int32), ctypes.create_string_buffer(2**21)
-    arguments = peer.vocab, given.ctypes.data_as(llama.llama_token_p), len(ids), room, len(room), True, True
-    row("Detokenize 1 MB", least(lambda: built.decode(ids)), least(lambda: llama.llama_detokenize(*arguments)))
+
+    def in_c(given: np.ndarray) -> int:
+        address = given.ctypes.data_as(llama.llama_token_p)
+        return llama.llama_detokenize(peer.vocab, address, len(given), room, len(room), True, True)
+
+    def from_python() -> str:
+        return ctypes.string_at(room, in_c(np.fromiter(ids, np.int32, len(ids)))).decode()
+
+    row("Detokenize 1 MB, the first time", least(lambda: built.decode(ids), 1), least(from_python, 1))
+    row("The same, again", least(lambda: built.decode(ids), 9), least(from_python, 9))
+    row("The same, with llama.cpp's ids and text left in C", None, least(lambda: in_c(given), 9))
 
 
 def conversation(text: str, turns: int) -> list[dict]:

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -69,10 +70,17 @@ def test_the_leading_space_is_kept_only_when_continuing(llama):
     assert llama.decode(llama.encode("  two 🙂\n")) == "  two 🙂\n"
 
 
-@pytest.mark.parametrize("ids", [[-1], [261], [1.0], ["a"], [None]])
+@pytest.mark.parametrize("ids", [[-1], [261], [2**64], [1.0], ["a"], [None]])
 def test_bad_ids(tokenizer, ids):
     with pytest.raises(InputError, match="0 to 260"):
         tokenizer.decode(ids)
+
+
+def test_decoding_in_bulk_takes_any_integers_and_may_hide_markers(tokenizer):
+    ids = tokenizer.encode("é</s><think>🙂")
+    assert tokenizer.decode(np.array(ids)) == tokenizer.decode(iter(ids)) == "é</s><think>🙂"
+    assert tokenizer.decode(ids[:-1], special=False) == "é<think>\ufffd"
+    assert tokenizer.decode([]) == ""
 
 
 def test_bad_text(tokenizer):

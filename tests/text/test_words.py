@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from plait.text import encoding
+from plait.text.cuts import between_words
 from plait.text.pretokenizers import SCHEMES
-from plait.text.spaces import between_words, free_spaces
 from plait.text.tokenizer import Tokenizer
 from tests.text.sources import SMOLLM, WORDS, byte_metadata, fixture_metadata, hub_folder, needs_fixtures, random_texts
 
 ODD = (*WORDS, *(" ",) * 8, "\u2581", "\u00a0", "\x1c", "e\u0301", "\u0301", "a", ">", "</", "+", "=", "(", "'")
+ODD += ("\u0338", "\0", "\u3000", "<sentinel:12>", "camelCase", "'S")
 
 
 def check(tokenizer, words=ODD):
@@ -18,7 +19,7 @@ def check(tokenizer, words=ODD):
     marker, whole = max(vocabulary.markers.values(), key=lambda found: found.id).id, vocabulary.backend()
     placeholder = whole.token_to_id(vocabulary.placeholder)
     texts = random_texts(900, (*words, *literals, "|", "|"))
-    assert vocabulary.cuts().search("a b")
+    assert vocabulary.cuts().split("a b")[0] == "a"
     for start in range(0, len(texts), 30):
         runs = "".join(texts[start : start + 30]).split("|")
         expected = whole.encode(vocabulary.placeholder.join(runs), add_special_tokens=False).ids
@@ -50,15 +51,26 @@ def test_a_piece_that_spans_a_space_is_not_cut(space_prefix):
     check(Tokenizer.from_gguf(byte_metadata(bos_token_id=1, eos_token_id=2, **keys)), (*ODD, "> <"))
 
 
-def test_the_probe_passes_only_schemes_that_cut_before_spaces():
+def test_the_probe_passes_only_schemes_whose_words_its_cuts_leave_alone():
     text = "".join(random_texts(400, ODD))
-    first, *rest = free_spaces().split(text)
     passed = set()
     for name, scheme in {scheme.patterns: (name, scheme) for name, scheme in reversed(SCHEMES.items())}.values():
         cut = scheme.pre_tokenizer()
-        if scheme.text == "bytes" and between_words(cut, ()):
+        if scheme.text == "bytes" and (cuts := between_words(cut, ())):
             passed.add(scheme.patterns)
-            apart = [word for part in (first, *(" " + part for part in rest)) for word, _ in cut.pre_tokenize_str(part)]
+            apart = [word for part in cuts.split(text) for word, _ in cut.pre_tokenize_str(part)]
             assert apart == [word for word, _ in cut.pre_tokenize_str(text)], name
     assert {SCHEMES[name].patterns for name in ("llama3", "qwen2", "qwen35", "gpt-4o", "deepseek-v3")} <= passed
     assert not {SCHEMES[name].patterns for name in ("superbpe", "exaone-moe")} & passed
+
+
+def test_code_is_cut_into_parts_that_repeat():
+    cuts = between_words(SCHEMES["qwen2"].pre_tokenizer(), ["<tag>"])
+    assert cuts.split("if it's:\n    go(<tag>)") == ["if", " it's", ":\n   ", " go", "(<tag>)"]
+
+
+@needs_fixtures
+def test_without_a_prefix_a_text_is_cut_wherever_no_piece_spans():
+    tokenizer = Tokenizer.from_gguf({**fixture_metadata("llama-spm"), "tokenizer.ggml.add_space_prefix": False})
+    assert tokenizer.vocabulary.cuts().split("the中文") == ["the", "中", "文"]
+    check(tokenizer)

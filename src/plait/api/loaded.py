@@ -20,7 +20,8 @@ from plait.media.picture import Picture
 from plait.models import Description
 from plait.runtime.checks import whole
 from plait.runtime.context import Context
-from plait.text.tokenizer import Tokenizer, all_below
+from plait.text.decoding import id_array
+from plait.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from plait.api.drafters import Drafters
@@ -120,7 +121,7 @@ class Loaded:
     def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The reverse of `tokenize`. `special=False` leaves control markers out."""
         tokenizer, last = self.tokenizer, max(self.description.vocab_size, self.tokenizer.size) - 1
-        if isinstance(ids, list) and all_below(ids, tokenizer.size):
+        if isinstance(ids, list) and id_array(ids, tokenizer.size) is not None:
             return tokenizer.decode(ids, special=special)
         checked = each("ids", ids, lambda token: whole("a token", token, 0, last))
         return tokenizer.decode([token for token in checked if token < tokenizer.size], special=special)

@@ -2,8 +2,12 @@
 
 import codecs
 import re
-from collections.abc import Callable, Container, Iterable
-from itertools import filterfalse, islice
+import struct
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from plait.text.vocabulary import SPACE, Spelling
 
@@ -26,6 +30,33 @@ def piece_bytes(piece: str, spelling: Spelling) -> bytes:
         return piece.encode()
 
 
+def id_array(ids: Sequence[Any], size: int) -> NDArray[np.intp] | None:
+    """None unless all are integers, and no bools, from 0 to `size - 1`. This is far quicker than a check of each."""
+    try:
+        tokens = np.frombuffer(struct.Struct(f"{len(ids)}N").pack(*ids), np.uintp)
+    except (struct.error, TypeError, OverflowError):
+        return None
+    if tokens.max(initial=0) >= size or bool in {type(ids[at]) for at in (tokens < 2).nonzero()[0].tolist()}:
+        return None
+    return tokens.view(np.intp)
+
+
+class Speller:
+    """Joins the bytes of many tokens. It spells each token once, when first asked for it."""
+
+    def __init__(self, spell: Callable[[int], bytes], size: int) -> None:
+        self._spell = spell
+        # Held as Latin-1, since strings join several times quicker than bytes.
+        self._texts = np.empty(size, object)
+        self._missing = np.ones(size, np.bool_)
+
+    def __call__(self, tokens: NDArray[np.intp]) -> bytes:
+        if new := list(set(tokens[self._missing[tokens]].tolist())):
+            self._texts[new] = np.array([self._spell(token).decode("latin-1") for token in new], object)
+            self._missing[new] = False
+        return "".join(self._texts.take(tokens).tolist()).encode("latin-1")
+
+
 class StreamDecoder:
     """Turns tokens into text one at a time, holding back a character until all its bytes have come."""
 
@@ -43,12 +74,6 @@ class StreamDecoder:
         if self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)
-
-    def push_all(self, tokens: Iterable[int]) -> str:
-        """What `push` gives for each, joined."""
-        shown = filterfalse(self._hidden.__contains__, tokens)
-        first = "".join(map(self.push, islice(shown, 1)))
-        return first + self._utf8.decode(b"".join(map(self._token_bytes, shown)))
 
     def flush(self) -> str:
         """U+FFFD if the tokens ended inside a character, and otherwise nothing."""

@@ -1,6 +1,5 @@
 """Running the `tokenizers` library so that only the caller, never the text, makes control tokens."""
 
-import re
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,6 +8,7 @@ from itertools import chain
 import tokenizers
 
 from plait.errors import InputError
+from plait.text.cuts import Cuts
 from plait.text.vocabulary import Vocabulary
 
 # From this many characters on, a text is cut into words, and only those that have not been seen are encoded.
@@ -32,7 +32,7 @@ class Encoder:
         self._lock = threading.Lock()
         self._spent = 0.0
         self._whole: tokenizers.Tokenizer | None = None
-        self._words: dict[str, tuple[int, ...]] = {}  # the ids of each, with a space before it
+        self._words: dict[str, tuple[int, ...]] = {}  # the ids of each, when it follows a cut
         self._remembered = 0
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
@@ -47,9 +47,9 @@ class Encoder:
         found = {word: known.get(word, ()) for word in set(words)}
         new = [word for word, ids in found.items() if not ids]
         lead = _LEAD if new and self._vocabulary.space_prefix else ""
-        texts = [first, lead, *(f"{lead} {word}" for word in new)]
+        texts = [first, lead, *(lead + word for word in new)]
         backend = self._backend(texts)
-        ids, lead_ids, *new_ids = (self._without_controls(backend, ids) for ids in _run(backend, texts))
+        ids, lead_ids, *new_ids = self._without_controls(backend, _run(backend, texts))
         learned = {word: tuple(ids[len(lead_ids) :]) for word, ids in zip(new, new_ids, strict=True)}
         self._remember(learned)
         ids += chain.from_iterable(map((found | learned).__getitem__, words))
@@ -59,9 +59,10 @@ class Encoder:
         return ids
 
     @cached_property
-    def _cuts(self) -> re.Pattern[str] | None:
+    def _cuts(self) -> Cuts | None:
         cuts = self._vocabulary.cuts() if self._vocabulary.cuts else None
-        return cuts if cuts and cuts.search(_LEAD + " ") else None
+        lead_joins = cuts and self._vocabulary.space_prefix and len(cuts.split(_LEAD + " ")) == 1
+        return None if lead_joins else cuts
 
     def _remember(self, words: dict[str, tuple[int, ...]]) -> None:
         if (size := sum(map(len, words))) > _REMEMBERED:
@@ -81,10 +82,10 @@ class Encoder:
                 self._whole = self._vocabulary.backend()
             return self._whole
 
-    def _without_controls(self, backend: tokenizers.Tokenizer, ids: list[int]) -> list[int]:
-        if self._controls.keys().isdisjoint(ids):
-            return ids
-        return [plain for token in ids for plain in self._as_text(backend, token)]
+    def _without_controls(self, backend: tokenizers.Tokenizer, texts: list[list[int]]) -> list[list[int]]:
+        if self._controls.keys().isdisjoint(chain.from_iterable(texts)):
+            return texts
+        return [[plain for token in ids for plain in self._as_text(backend, token)] for ids in texts]
 
     def _as_text(self, backend: tokenizers.Tokenizer, token: int) -> list[int]:
         """Spells out a control token that the model matched like any other piece, as Unigram does."""

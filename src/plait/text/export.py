@@ -10,11 +10,11 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from plait.errors import UnsupportedError
+from plait.text.cuts import probe_text
 from plait.text.decoding import BYTE_TOKEN
 from plait.text.from_folder import read_folder, steps
 from plait.text.metadata import END_KEYS, PREFIX, TEMPLATE_KEY, TOKEN_KEYS
 from plait.text.pretokenizers import SCHEMES
-from plait.text.spaces import probe_text
 from plait.text.vocabulary import END_MARKERS, SPACE, Kind, Spelling, Vocabulary
 
 

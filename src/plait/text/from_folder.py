@@ -1,7 +1,6 @@
 """A vocabulary from a Hugging Face folder: tokenizer.json, and the settings and templates beside it."""
 
 import json
-import re
 from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 from plait.errors import FileError, PlaitError, UnsupportedError
 from plait.formats.files import read_object, read_text
 from plait.text import older_files
-from plait.text.spaces import between_words
+from plait.text.cuts import Cuts, between_words
 from plait.text.vocabulary import Frame, Marker, Spelling, Vocabulary, end_markers, new_placeholder
 
 # No model is this wide; a config.json that says so is damaged.
@@ -65,16 +64,18 @@ def read_folder(folder: Path) -> Vocabulary:
         frame=_frame(backend, placeholder, settings, named),
         templates=_templates(folder, settings),
         suppressed=tuple(_ids(generation.get("suppress_tokens"), size)),
-        cuts=(lambda: _cuts(backend, added.values(), markers)) if spelling is Spelling.BYTE_LEVEL else None,
+        cuts=(lambda: _cuts(backend, added.values(), markers, placeholder))
+        if spelling is Spelling.BYTE_LEVEL
+        else None,
     )
 
 
-def _cuts(backend: Tokenizer, added: Collection[AddedToken], markers: Container[str]) -> re.Pattern[str] | None:
-    """None if an added token, or a normalizer other than NFC, may look across a space."""
+def _cuts(backend: Tokenizer, added: Collection[AddedToken], markers: Container[str], placeholder: str) -> Cuts | None:
+    """None if an added token, or a normalizer other than NFC, may look across a cut."""
     looking = any(token.lstrip or token.rstrip or token.single_word for token in added if token.content not in markers)
     if looking or backend.pre_tokenizer is None or any(step["type"] != "NFC" for step in steps(backend.normalizer)):
         return None
-    return between_words(backend.pre_tokenizer, [token.content for token in added])
+    return between_words(backend.pre_tokenizer, [placeholder, *(token.content for token in added)])
 
 
 def _settings(path: Path) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
+from operator import contains
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +13,9 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from plait.errors import UnsupportedError
 from plait.text.bpe import Bpe, assemble, listed_merges, scored_merges
+from plait.text.cuts import Cuts, between_tokens, between_words
 from plait.text.metadata import END_KEYS, TOKEN_KEYS, Fields
 from plait.text.pretokenizers import SCHEMES
-from plait.text.spaces import between_words, free_spaces, joiners
 from plait.text.vocabulary import (
     END_MARKERS,
     SPACE,
@@ -43,10 +45,6 @@ class _Parts:
     def unknown_text(self) -> str | None:
         return None if self.unknown is None else self.tokens[self.unknown] or None
 
-    def unmerged_spaces(self, *, space_prefix: bool) -> re.Pattern[str]:
-        """For merges that act on whole lines. A prefix goes after each literal too, so no cut may fall there."""
-        return free_spaces(joiners(self.tokens) | {literal[-1] for literal in self.literals if space_prefix})
-
 
 @dataclass(frozen=True)
 class _Model:
@@ -57,7 +55,7 @@ class _Model:
     space_prefix: bool = False
     add_bos: bool = False
     add_eos: bool = False
-    cuts: Callable[[], re.Pattern[str] | None] | None = None
+    cuts: Callable[[], Cuts | None] | None = None
 
 
 def read_metadata(metadata: Mapping[str, object], name: str) -> Vocabulary:
@@ -152,7 +150,7 @@ def _bpe(parts: _Parts, scheme_name: str | None = None) -> _Model:
         raise UnsupportedError(f"{fields.name} uses the pre-tokenizer {scheme_name!r}, which plait does not know")
     scheme = SCHEMES[scheme_name]
     merges = fields.strings("merges")
-    if not all(" " in merge for merge in merges):
+    if not all(map(contains, merges, repeat(" "))):
         raise fields.damaged("merges", "has an entry that is not a pair")
 
     steps: list[normalizers.Normalizer] = [normalizers.NFC()] if fields.get("normalizer.nfc", False) else []
@@ -161,10 +159,9 @@ def _bpe(parts: _Parts, scheme_name: str | None = None) -> _Model:
     steps += [normalizers.Replace(Regex(pattern), content) for pattern, content in scheme.replacements]
     if scheme.text in ("spaces", "words"):
         steps.append(normalizers.Replace(" ", SPACE))
-    pre_tokenizer = scheme.pre_tokenizer()
     space_prefix = fields.get("metaspace.prepend_scheme", "never") == "first"
-    if space_prefix:
-        pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(SPACE, "first", split=False), pre_tokenizer])
+    prefix = [pre_tokenizers.Metaspace(SPACE, "first", split=False)] if space_prefix else []
+    pre_tokenizer = pre_tokenizers.Sequence([*prefix, scheme.pre_tokenizer()])
     is_bytes = scheme.text == "bytes"
     bpe = Bpe(
         parts.tokens,
@@ -172,16 +169,17 @@ def _bpe(parts: _Parts, scheme_name: str | None = None) -> _Model:
         parts.literals,
         normalizers.Sequence(steps),
         pre_tokenizer,
+        pre_tokenizers.Sequence([*prefix, replace(scheme, patterns=()).pre_tokenizer()]),
         byte_fallback=not is_bytes,
         whole_words=scheme.whole_words,
         unknown=None if is_bytes else parts.unknown_text(),
     )
     spelling = Spelling.BYTE_LEVEL if is_bytes else Spelling.SENTENCEPIECE
-    cuts: Callable[[], re.Pattern[str] | None] | None = None
+    cuts: Callable[[], Cuts | None] | None = None
     if is_bytes and not (space_prefix or scheme.replacements):
         cuts = partial(between_words, pre_tokenizer, parts.literals)
     elif scheme.text == "spaces" and len(steps) == 1:
-        cuts = partial(parts.unmerged_spaces, space_prefix=space_prefix)
+        cuts = partial(between_tokens, parts.tokens, parts.literals, space_prefix=space_prefix)
     return _Model(bpe.whole, bpe.for_text, spelling, parts.tokens, space_prefix, scheme.add_bos, cuts=cuts)
 
 
@@ -193,11 +191,12 @@ def _sentencepiece(parts: _Parts) -> _Model:
         scored_merges(parts.scores()),
         parts.literals,
         normalizers.Sequence([*prepend, normalizers.Replace(" ", SPACE)]),
-        pre_tokenizers.Sequence([]),
+        pre_tokenizer=pre_tokenizers.Sequence([]),
+        speller=pre_tokenizers.Sequence([]),
         byte_fallback=True,
         unknown=parts.unknown_text(),
     )
-    cuts = partial(parts.unmerged_spaces, space_prefix=space_prefix)
+    cuts = partial(between_tokens, parts.tokens, parts.literals, space_prefix=space_prefix)
     return _Model(bpe.whole, bpe.for_text, Spelling.SENTENCEPIECE, parts.tokens, space_prefix, add_bos=True, cuts=cuts)
 
 

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+
+import numpy as np
 
 from plait.errors import InputError
-from plait.text.decoding import StreamDecoder, piece_bytes
+from plait.text.decoding import Speller, StreamDecoder, id_array, piece_bytes
 from plait.text.encoding import Encoder
 from plait.text.from_folder import read_folder
 from plait.text.from_gguf import read_metadata
@@ -77,16 +79,24 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text that `encode` would turn into these ids: the frame is left out, other markers only on request."""
-        tokens = list(ids)
-        if not all_below(tokens, self.size):
-            tokens = [self._checked_id(token) for token in tokens]
+        given = ids if isinstance(ids, list) else list(ids)
+        if (tokens := id_array(given, self.size)) is None:
+            tokens = np.array([self._checked_id(token) for token in given], np.intp)
         before, after = list(self.frame.before), list(self.frame.after)
-        if tokens[: len(before)] == before:
-            del tokens[: len(before)]
-        if after and tokens[-len(after) :] == after:
-            del tokens[-len(after) :]
-        decoder = self.decoder(continuing=False, special=special)
-        return decoder.push_all(tokens) + decoder.flush()
+        if tokens[: len(before)].tolist() == before:
+            tokens = tokens[len(before) :]
+        if after and tokens[-len(after) :].tolist() == after:
+            tokens = tokens[: -len(after)]
+        if not special:
+            tokens = tokens[~np.isin(tokens, list(self._controls))]
+        data = self._speller(tokens)
+        if self.vocabulary.space_prefix and self._speller(tokens[:1]).startswith(b" "):
+            data = data[1:]
+        return data.decode(errors="replace")
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.spell, self.size)
 
     def _checked_id(self, token: object) -> int:
         if not isinstance(token, Integral) or not 0 <= int(token) < self.size:
@@ -103,11 +113,6 @@ def _spell(vocabulary: Vocabulary, controls: Mapping[int, str], token: int) -> b
     if token in vocabulary.literals and vocabulary.spelling is Spelling.BYTE_LEVEL:
         return piece.encode()
     return piece_bytes(piece, vocabulary.spelling)
-
-
-def all_below(ids: Sequence[Any], size: int) -> bool:
-    """Whether all are plain ints from 0 to `size - 1`. This is many times quicker than a check of each."""
-    return set(map(type, ids)) == {int} and min(distinct := set(ids)) >= 0 and max(distinct) < size
 
 
 def _checked(text: object) -> str:

@@ -1,12 +1,15 @@
 """What a tokenizer is made of, whichever kind of file it came from."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+from typing import TYPE_CHECKING
 
 import tokenizers
+
+if TYPE_CHECKING:
+    from plait.text.cuts import Cuts
 
 SPACE = "\u2581"
 """SentencePiece's spelling of a space."""
@@ -84,8 +87,8 @@ class Vocabulary:
     """Chat templates by name; the usual one is "default"."""
     suppressed: tuple[int, ...] = ()
     """Tokens that the model's makers say must never be sampled."""
-    cuts: Callable[[], re.Pattern[str] | None] | None = None
-    """Works out a pattern for the spaces before which a text may be cut without changing its ids."""
+    cuts: Callable[[], "Cuts | None"] | None = None
+    """Works out where a text may be cut without changing its ids."""
 
 
 def new_placeholder() -> str:
