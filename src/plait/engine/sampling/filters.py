@@ -1,6 +1,7 @@
 """Truncation rules. Each takes logits and returns the positions of those to keep, never none.
 
 They may be handed a whole vocabulary, so they find a cut-off value and compare with it instead of ranking tokens.
+Those that run by default call ufuncs and methods directly: a step evicts NumPy's wrappers from the caches.
 """
 
 import math
@@ -26,6 +27,10 @@ def largest(logits: Logits) -> np.float32:
     return found
 
 
+def running_sum(weights: Logits) -> NDArray[np.float64]:
+    return np.add.accumulate(weights.astype(np.float64))
+
+
 def at_least(logits: Logits, cutoff: float) -> Positions:
     return (logits >= max(cutoff, LOWEST)).nonzero()[0]
 
@@ -35,10 +40,12 @@ def top_k(logits: Logits, k: int) -> Positions:
     cutoff = LOWEST
     if k < len(logits):
         # The k-th largest of any subset is a lower bound, and among the maxima of many lanes it is a close one.
-        subset = logits
         if 2 * k <= LANES <= len(logits):
-            subset = logits[: len(logits) // LANES * LANES].reshape(-1, LANES).max(axis=0)
-        cutoff = float(np.partition(subset, -k)[-k])
+            subset = np.maximum.reduce(logits[: len(logits) // LANES * LANES].reshape(-1, LANES))
+        else:
+            subset = logits.copy()
+        subset.partition(-k)
+        cutoff = subset.item(-k)
     kept = at_least(logits, cutoff)
     return kept[(-logits[kept]).argsort(kind="stable")[:k]]
 
@@ -58,12 +65,13 @@ def top_n_sigma(logits: Logits, n: float) -> Positions:
 def top_p(logits: Logits, p: float) -> Positions:
     """The likeliest, until their probabilities add up to p."""
     weights = np.exp(logits - largest(logits))
-    total = float(weights.sum())
+    total = float(np.add.reduce(weights))
     # All the weights under this bound cannot add up to the share that is dropped, so they need no sorting.
     bound = min((1 - p) * total / len(weights), 1.0)
-    ranked = np.sort(weights[weights >= bound])[::-1]
-    last = int(ranked.cumsum(dtype=np.float64).searchsorted(p * total))
-    return at_least(weights, ranked[min(last, len(ranked) - 1)])
+    ranked = weights[weights >= bound]
+    ranked.sort()
+    last = int(running_sum(ranked[::-1]).searchsorted(p * total))
+    return at_least(weights, ranked.item(max(len(ranked) - 1 - last, 0)))
 
 
 def typical(logits: Logits, p: float) -> Positions:
@@ -77,7 +85,7 @@ def typical(logits: Logits, p: float) -> Positions:
     edge = int(mass.searchsorted(p, side="right"))
     border = (bins == edge).nonzero()[0]
     border = border[distance[border].argsort(kind="stable")]
-    last = probabilities[border].cumsum(dtype=np.float64).searchsorted(p - (mass[edge - 1] if edge else 0), "right")
+    last = running_sum(probabilities[border]).searchsorted(p - (mass[edge - 1] if edge else 0), "right")
     return np.concatenate([(bins < edge).nonzero()[0], border[: last + 1]])
 
 

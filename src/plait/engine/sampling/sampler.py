@@ -11,7 +11,7 @@ import numpy as np
 from plait.engine.options import PENALTIES, SamplingOptions
 from plait.engine.sampling import filters
 from plait.engine.sampling.adjusters import Adjuster
-from plait.engine.sampling.filters import Logits, Positions, largest
+from plait.engine.sampling.filters import Logits, Positions, largest, running_sum
 from plait.engine.sampling.infill import Infill
 from plait.errors import PlaitError
 
@@ -210,9 +210,9 @@ def _likeliest(logits: Logits) -> int:
 def draw(weights: Logits, uniform: float) -> int:
     """The position at which the running sum of `weights` passes the share `uniform`, from [0, 1), of their total."""
     if len(weights) <= BLOCK:
-        sums = weights.cumsum(dtype=np.float64)
+        sums = running_sum(weights)
         return int(sums.searchsorted(uniform * sums[-1], side="right"))
-    sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
+    sums = running_sum(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)))
     target = uniform * sums[-1]
     block = int(sums.searchsorted(target, side="right"))
     before = sums[block - 1] if block else 0.0
