@@ -66,5 +66,8 @@ def least(work: Callable[[], object], repeats: int = 3, clock: Callable[[], floa
 
 
 def row(name: str, *cells: float | str | None) -> None:
-    texts = ["" if cell is None else cell if isinstance(cell, str) else f"{cell:.{2 * (cell < 20)}f}" for cell in cells]
+    texts = [
+        "" if cell is None else cell if isinstance(cell, str) else f"{cell:.{3 if cell < 1 else 2 * (cell < 20)}f}"
+        for cell in cells
+    ]
     print(f"{name:52}", *(f"{text:>10}" for text in texts), flush=True)

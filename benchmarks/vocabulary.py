@@ -161,17 +161,32 @@ def peer_chain(options: plait.SamplingOptions, size: int):
     return chain
 
 
-def peer_pick(samplers: list, logits: np.ndarray) -> float:
-    """Milliseconds in llama.cpp's samplers. Filling in their list of candidates, which it must also do, is left out."""
+class PeerContext:
+    """Holds one row of logits, so that llama.cpp samples as it does when generating."""
+
+    def __init__(self, path: Path) -> None:
+        model = llama.llama_model_load_from_file(os.fsencode(path), llama.llama_model_default_params())
+        params = llama.llama_context_default_params()
+        params.n_threads = params.n_threads_batch = 1
+        self.context, token = llama.llama_init_from_model(model, params), (llama.llama_token * 1)(0)
+        assert llama.llama_decode(self.context, llama.llama_batch_get_one(token, 1)) == 0
+
+    def pick(self, chain, logits: np.ndarray) -> float:
+        ctypes.memmove(llama.llama_get_logits_ith(self.context, -1), logits.ctypes.data, logits.nbytes)
+        return least(lambda: llama.llama_sampler_sample(chain, self.context, -1), 1)
+
+
+def peer_mask(grammar, logits: np.ndarray) -> float:
+    """Milliseconds in llama.cpp's grammar. Filling in its list of candidates, which it must also do, is left out."""
     candidates = np.zeros(len(logits), CANDIDATE)
     candidates["id"], candidates["logit"] = np.arange(len(logits)), logits
     listed = llama.llama_token_data_array(candidates.ctypes.data_as(llama.llama_token_data_p), len(logits), -1, False)
-    return least(lambda: [llama.llama_sampler_apply(sampler, ctypes.byref(listed)) for sampler in samplers], 1)
+    return least(lambda: llama.llama_sampler_apply(grammar, ctypes.byref(listed)), 1)
 
 
 def sampling(path: Path) -> None:
     words, peer, random = read_tokenizer(open_checkpoint(path)), PeerVocabulary(path), np.random.default_rng(0)
-    size = words.size
+    size, context = words.size, PeerContext(path)
     # Probabilities fall by a power of their rank, as a trained model's do, over a floor of noise.
     ranked = np.logaddexp(20 - 2 * np.log(np.arange(1, size + 1)), random.normal(0, 2, size)).astype(np.float32)
     rows = [random.permutation(ranked) for _ in range(PICKS)]
@@ -183,7 +198,7 @@ def sampling(path: Path) -> None:
     for name, given in (SAMPLERS | {"top_k=0": {"top_k": 0}}).items():
         options = plait.SamplingOptions().updated(given)
         chain = peer_chain(options, size)
-        row(f"Sample: {name}", picks(options), float(np.median([peer_pick([chain], logits) for logits in rows])))
+        row(f"Sample: {name}", picks(options), float(np.median([context.pick(chain, logits) for logits in rows])))
     row("20 log-probabilities", least(lambda: log_probabilities(rows[0], 0, 20), PICKS))
 
     start = time.process_time()
@@ -197,7 +212,7 @@ def sampling(path: Path) -> None:
         theirs = None
         if "grammar" in constraint:
             grammar = llama.llama_sampler_init_grammar(peer.vocab, constraint["grammar"].encode(), b"root")
-            theirs = min(peer_pick([grammar], logits) for logits in rows[:2])
+            theirs = min(peer_mask(grammar, logits) for logits in rows[:2])
         row(f"{name}: compile", compiling)
         row(f"{name}: sample", picks(options, compiler.matcher(options).copy()))
         whole = picks(options.updated({"top_k": 0}), compiler.matcher(options).copy())

@@ -85,7 +85,8 @@ class Bpe:
 
     @cached_property
     def _starts(self) -> NDArray[np.uint32]:
-        return np.array(self.tokens, f"U{_START}").view(np.uint32).reshape(-1, _START) @ _FACTORS
+        hashes: NDArray[np.uint32] = np.array(self.tokens, f"U{_START}")[:, None].view(np.uint32) @ _FACTORS
+        return hashes
 
     def _assemble(self, pieces: dict[str, int], literals: Mapping[str, int]) -> Tokenizer:
         model = models.BPE(
@@ -106,7 +107,7 @@ def _occurring(starts: NDArray[np.uint32], text: str) -> NDArray[np.bool_]:
     for offset, factor in enumerate(_FACTORS):
         hashes += codes[offset : offset + len(text)] * factor
         seen[hashes >> (32 - bits)] = True
-    return seen[starts >> (32 - bits)]
+    return seen.take(starts >> (32 - bits))
 
 
 def assemble(

@@ -55,7 +55,7 @@ def _anywhere(codes: Codes) -> Flags:
 
 
 def _spaces(codes: Codes) -> Flags:
-    return np.equal(codes[1:], ord(" "))
+    return _among(codes[1:], " ")
 
 
 def _spaces_after_text(codes: Codes) -> Flags:
@@ -63,7 +63,10 @@ def _spaces_after_text(codes: Codes) -> Flags:
 
 
 def _spaces_before_letters(codes: Codes) -> Flags:
-    return _spaces(codes) & np.append(_among(codes[2:], string.ascii_letters), False)
+    found = _spaces(codes)
+    found[:-1] &= _among(codes[2:], string.ascii_letters)
+    found[-1] = False
+    return found
 
 
 def _signs_after_letters(codes: Codes) -> Flags:
@@ -104,7 +107,7 @@ def between_words(pre_tokenizer: PreTokenizer, literals: Iterable[str]) -> Cuts 
     probe = signs + indents + probe_text()
     whole = words(probe)
     # A pattern may spell out a text of its own, such as "<sentinel:", which no probe would find.
-    kept = [*literals, bytes(pre_tokenizer.__getstate__()).decode()]  # type: ignore[call-overload]
+    kept = [*literals, bytes(pre_tokenizer.__getstate__()).decode()]
     rules: list[Rule] = [_spaces_after_text, _signs_after_letters, _spaces_before_letters]
     for count in range(len(rules), 0, -1):
         cuts = Cuts(rules[:count], kept)
