@@ -11,6 +11,7 @@ import itertools
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from tests.cluster import namespace
 from tests.server.process import Server
 
 PATH = "/v1/completions"
+FLAGS = ("-t", 1, "-c", 2048, "--no-speculate")
 LONG_PROMPT_ROWS = 256
 _seeds = itertools.count()
 
@@ -76,7 +78,11 @@ def replicas(plain: Server, copies: Server, args: argparse.Namespace) -> None:
 
     print(f"{args.clients} streams for each replica")
     ways = {"one process": lambda: crowd(plain, args.clients), "two replicas": lambda: crowd(copies, 2 * args.clients)}
-    compare(ways, args.repeats)
+    with Server(args.model, *FLAGS) as other, ThreadPoolExecutor(2) as pool:
+        pinned([psutil.Process(server.process.pid) for server in (plain, other)])
+        # What the two cores can do together, with no Ray in the way.
+        ways["two processes"] = lambda: 2 * min(pool.map(crowd, (plain, other), [args.clients] * 2))
+        compare(ways, args.repeats)
     cpu, wall = np.sum(spent[1:], axis=0)
     tokens = args.repeats * 2 * args.clients * args.tokens
     print(f"the front: {cpu / wall:.1%} of a core, {1000 * cpu / tokens:.2f} ms a token")
@@ -94,8 +100,7 @@ def main() -> None:
         command = namespace.command(os.path.abspath(__file__), *sys.argv[1:])
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(namespace.ROOT), os.environ.get("PYTHONPATH")]))
         os.execvp(command[0], command)
-    flags = ("-t", 1, "-c", 2048, "--no-speculate")
-    with Server(args.model, *flags) as plain, Server(args.model, *flags, f"--{args.kind}", 2) as cluster:
+    with Server(args.model, *FLAGS) as plain, Server(args.model, *FLAGS, f"--{args.kind}", 2) as cluster:
         pinned([psutil.Process(plain.process.pid)])
         (stages if args.kind == "stages" else replicas)(plain, cluster, args)
         cluster.process.terminate()

@@ -4,11 +4,13 @@ import ipaddress
 import json
 import os
 import re
+import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -16,7 +18,8 @@ import pytest
 
 import plait
 from plait.cluster.session import connected
-from plait.errors import LostError, UnavailableError
+from plait.errors import LostError, NoRoomError, UnavailableError
+from plait.placement.needs import Needs, Weight
 from tests.adapters import random_adapter
 from tests.cluster import namespace
 from tests.cluster.namespace import named
@@ -92,9 +95,9 @@ def stage_dies_mid_answer(model):
 def _outputs(model, path):
     """Tokens and embeddings in micro-batches that overlap, a fork, a saved sequence, an adapter and guesses."""
     description, rng = model.description, np.random.default_rng(0)
-    context, adapter = model.context(size=512, sequences=4), random_adapter(description, 0)
+    context, adapter = model.context(size=1024, sequences=4), random_adapter(description, 0)
     first, second = plait.Batch(), plait.Batch()
-    first.add(tokens=rng.integers(0, 200, 70).tolist(), seq=0, outputs="all")
+    first.add(tokens=rng.integers(0, 200, 130).tolist(), seq=0, outputs="all")
     first.add(embeddings=rng.normal(size=(9, description.input_width)).astype(np.float32), seq=0, outputs="none")
     first.add(tokens=rng.integers(0, 200, 60).tolist(), seq=1)
     found = [context.decode(first, hidden="all", taps=[0, 2])]
@@ -102,7 +105,7 @@ def _outputs(model, path):
     context.save(path, seq=1)
     context.load(path, seq=3)
     for seq in range(4):
-        second.add(tokens=[seq + 5] * 20, seq=seq, adapters={adapter: 1.5} if seq == 3 else None)
+        second.add(tokens=[seq + 5] * 35, seq=seq, adapters={adapter: 1.5} if seq == 3 else None)
     found.append(context.decode(second))
     arrays = [array for one in found for array in (one.logits, one.hidden, *one.taps.values()) if array is not None]
     assert all(array.flags.writeable for array in arrays)
@@ -149,6 +152,31 @@ def stage_stays_down(model, plain):
             context.decode(batch)
         assert context.length(0) == 0 and np.array_equal(context.decode(batch).logits, expected)
         assert parted.generate("a", max_tokens=2, ignore_eos=True).usage.output_tokens == 2
+
+
+def machines_share_by_memory(model):
+    join(model)
+    from plait.cluster.machines import roomiest
+    from plait.cluster.pipeline import Stages
+
+    offers = {"small": (True, 1, 1), "large": (True, 1, 3), "dead": (False, 1, 9), "head": (True, 0, 9)}
+    nodes = [
+        {"NodeID": name, "NodeManagerAddress": name, "Alive": alive, "Resources": {"CPU": cpus, "memory": memory}}
+        for name, (alive, cpus, memory) in offers.items()
+    ]
+    taken = []
+    with patch("ray.nodes", return_value=nodes):
+        for _ in range(3):
+            taken.append(roomiest(taken))
+    assert [machine.id for machine in taken] == ["large", "small", "large"]
+    stages, weights = Stages(2), [Weight(f"blk.{layer}.w", 2**20, 2**20, layer) for layer in range(40)]
+    stages._stages = [SimpleNamespace(name="", free_bytes=lambda size=size: size << 20) for size in (90, 30)]
+    assert [part.layers for part in stages._placement(Needs(40, weights)).parts.values()][1:] == [
+        range(30),
+        range(30, 40),
+    ]
+    with pytest.raises(NoRoomError, match="the stages have 90 MiB, 30 MiB free"):
+        stages._placement(Needs(40, [weight._replace(size=2**22, packed=2**22) for weight in weights]))
 
 
 def counts(server, name):
@@ -208,6 +236,13 @@ def replica_dies_mid_answer(model, plain):
     one, other = (read(connection).json["choices"] for connection in plains)
     assert one == other
     until(lambda: len(counts(server, "requests_processing")) == 2)
+
+
+def replica_cannot_load(model, path):
+    address, os.environ["RAY_AUTH_TOKEN"] = head(model)
+    command = [sys.executable, "-m", "plait", "serve", path, "--port", "0", "--replicas", "1", "--ray", address]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 1 and re.fullmatch(r"plait: error: \S+ does not exist.*\n", ended.stderr), ended.stderr
 
 
 def stays_on_loopback(model, plain):

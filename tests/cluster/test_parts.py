@@ -48,7 +48,7 @@ def test_a_conversation_moves_for_good_from_a_crowded_or_dead_replica():
 
 def test_micro_batches_overlap_in_a_pipeline(tiny, monkeypatch):
     batch, events = plait.Batch(), []
-    batch.add(tokens=list(range(200)), seq=0, outputs="all")
+    batch.add(tokens=list(range(200)) * 2, seq=0, outputs="all")
 
     def start(plan, step):
         results = plan.run(step)
@@ -60,7 +60,7 @@ def test_micro_batches_overlap_in_a_pipeline(tiny, monkeypatch):
         monkeypatch.setattr(CpuPlan, "depth", 2, raising=False)
         monkeypatch.setattr(CpuPlan, "start", start, raising=False)
         assert np.array_equal(model.context().decode(batch).logits, expected)
-    assert events == [34, 34, 34, "wait", 34, "wait", 34, "wait", 30, "wait", "wait", "wait"]
+    assert events == [67, 67, 67, "wait", 67, "wait", 67, "wait", 65, "wait", "wait", "wait"]
 
 
 def test_an_answer_survives_a_few_losses_of_memory_but_not_many(tiny, monkeypatch):

@@ -45,6 +45,10 @@ def test_a_stage_that_stays_down_fails_requests_and_later_comes_back(inside, mod
     inside("stage_stays_down", *models)
 
 
+def test_stages_take_the_largest_machines_and_layers_in_proportion(inside, models):
+    inside("machines_share_by_memory", models[0])
+
+
 def test_a_conversation_returns_to_its_replica(inside, models):
     inside("replicas_keep_conversations", *models)
 
@@ -55,6 +59,10 @@ def test_replicas_keep_keys_errors_and_cancellation(inside, models):
 
 def test_a_dead_replica_s_requests_move_or_fail_and_it_is_replaced(inside, models):
     inside("replica_dies_mid_answer", *models)
+
+
+def test_a_replica_that_cannot_load_says_why_in_one_line(inside, models, tmp_path):
+    inside("replica_cannot_load", models[0], tmp_path / "missing.gguf")
 
 
 def test_a_private_ray_stays_on_loopback_and_needs_its_token(inside, models):

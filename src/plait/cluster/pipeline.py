@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-import numpy as np
 import ray
 from ray.exceptions import RayError
 
@@ -104,7 +103,6 @@ class PipelinePlan:
         self.depth = len({piece.backend for piece, _ in plans})
 
     def start(self, step: Step) -> Callable[[], dict[str, Floats]]:
-        # Ray sends bytes as they are, where it would search a step for references at every stage.
         whole = bare = pickle.dumps(step)
         if len(step.embeddings):
             bare = pickle.dumps(replace(step, embeddings=step.embeddings[:0]))
@@ -118,10 +116,10 @@ class PipelinePlan:
 
     def _results(self, running: Sequence[Running]) -> dict[str, Floats]:
         try:
-            found = dict(zip(self._awaited, ray.get([running[leg].ref for leg in self._awaited]), strict=True))
+            found = {leg: pickle.loads(ray.get(running[leg].ref)) for leg in self._awaited}
         except RayError:
             # A failure passes down the line, so the first stage to show it is the one to blame.
             for one in running:
                 one.results()
             raise
-        return {name: np.array(found[leg][own]) for name, (leg, own) in self._outputs.items()}
+        return {name: found[leg][own] for name, (leg, own) in self._outputs.items()}

@@ -20,7 +20,7 @@ from plait.server.status import metrics_text
 Opener = Callable[[int], AbstractContextManager[Service]]
 
 # A message costs far more than an event, so the events of a fast stream go together.
-GATHER_SECONDS = 0.04
+GATHER_SECONDS = 0.1
 
 
 class Replica:

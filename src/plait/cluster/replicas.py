@@ -17,8 +17,9 @@ from plait.errors import InputError, PlaitError
 from plait.server.app import guarded
 from plait.server.settings import Settings
 
-_QUIET = {"log_level": "ERROR", "enable_access_log": False}
-_NO_WARNINGS = {"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}}
+_QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
+# Serve's controller warns of its own use of Ray, and by default looks at the replicas ten times a second.
+_CONTROLLER = {"PYTHONWARNINGS": "ignore::DeprecationWarning", "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}
 # Serve puts an actor that asks for no CPU on any machine, even one that offers none.
 _TOKEN_CPU = 0.01
 
@@ -44,21 +45,24 @@ def deployed(
             request_router_class="plait.cluster.router.Router",  # type: ignore[arg-type]
             request_router_kwargs={"slack": max(settings.parallel // count // 4, 1)},
         ),
-        health_check_period_s=1,
+        health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.1,
         max_constructor_retry_count=2,
         logging_config=_QUIET,
     )
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     # Serve's own proxy would be a way in with no key.
-    serve.start(proxy_location="Disabled", logging_config=_QUIET, controller_options=_NO_WARNINGS)
+    serve.start(
+        proxy_location="Disabled", logging_config=_QUIET, controller_options={"runtime_env": {"env_vars": _CONTROLLER}}
+    )
     try:
         try:
             handle = serve.run(deployment.bind(opener, threads, sharers), name=name, route_prefix=None)
-        except RuntimeError as error:
+        except RuntimeError:
+            told = "\n".join(one.message for one in serve.status().applications[name].deployments.values())
             # Serve passes on only the text of a replica's traceback.
-            ours = re.findall(r"^plait\.[\w.]+Error: (.*)$", str(error), re.MULTILINE)
-            raise PlaitError(ours[-1] if ours else f"the replicas did not start: {error}") from None
+            ours = re.findall(r"^plait\.[\w.]+Error: (.*)$", told, re.MULTILINE)
+            raise PlaitError(ours[-1] if ours else f"the replicas did not start: {told}") from None
         settings = replace(settings, max_body=handle.max_body.remote().result())
         yield guarded(Front(handle), settings)
     finally:

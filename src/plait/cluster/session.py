@@ -28,6 +28,13 @@ _PRIVATE = {
     "RAY_worker_niceness": "0",
     # A model is meant to fill memory, and Ray would kill it for that.
     "RAY_memory_monitor_refresh_ms": "0",
+    # A row of logits then comes with its call's reply, and not through the object store.
+    "RAY_max_direct_call_object_size": str(1 << 20),
+    # Nobody reads these reports, and they would take their time from the model's cores.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
 }
 # Only weights and activations in transit are kept there.
 _OBJECT_STORE_BYTES = 512 << 20

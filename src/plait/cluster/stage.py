@@ -209,5 +209,5 @@ class Running:
         self._storage, self._link, self.ref = storage, link, ref
 
     def results(self) -> dict[str, Floats]:
-        # Ray's arrays are read-only views of its own store.
-        return {name: np.array(rows) for name, rows in self._storage.result(self._link, self.ref).items()}
+        found: dict[str, Floats] = pickle.loads(self._storage.result(self._link, self.ref))
+        return found

@@ -14,7 +14,7 @@ from plait.backends.cpu import system
 from plait.backends.cpu.backend import CpuBackend
 from plait.cluster.machines import own_threads
 from plait.graph.graph import Graph
-from plait.placement.pieces import Floats, with_rows
+from plait.placement.pieces import with_rows
 from plait.quant.layouts import Layout
 from plait.quant.tensor import Tensor
 
@@ -79,10 +79,14 @@ class StageWorker:
         _, graph = Unpickler(io.BytesIO(data)).load()
         self._plans[number] = self._storages[storage].plan(graph), graph
 
-    def run(self, number: int, step: bytes, names: Sequence[str], *earlier: dict[str, Floats]) -> dict[str, Floats]:
-        """`earlier` are the results of other stages, and `names` the piece's inputs among them."""
-        values = {name: rows for results in earlier for name, rows in results.items()}
-        return self._plans[number][0].run(with_rows(pickle.loads(step), [values[name] for name in names]))
+    def run(self, number: int, step: bytes, names: Sequence[str], *earlier: bytes) -> bytes:
+        """`earlier` are the results of other stages, and `names` the piece's inputs among them.
+
+        All are pickled, as Ray passes bytes on with much less work than arrays.
+        """
+        values = {name: rows for results in earlier for name, rows in pickle.loads(results).items()}
+        results = self._plans[number][0].run(with_rows(pickle.loads(step), [values[name] for name in names]))
+        return pickle.dumps(results)
 
     def drop(self, numbers: Iterable[int]) -> None:
         for number in numbers:

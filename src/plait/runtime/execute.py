@@ -18,7 +18,7 @@ Floats = NDArray[np.float32]
 # A batch for a pipeline is cut into this many micro-batches for each stage, so that stages seldom wait.
 _CUTS_A_STAGE = 4
 # With fewer rows, reading the weights once more would cost more than the overlap saves.
-_LEAST_PIPED_ROWS = 32
+_LEAST_PIPED_ROWS = 64
 
 
 @dataclass(frozen=True, slots=True, eq=False)
