@@ -30,7 +30,7 @@ def deep_product(backend):
 
 def run_afresh():
     notes = []
-    return deep_product(CpuBackend(1, notify=notes.append))(X), notes
+    return runner(CpuBackend(1, notify=notes.append), ops.Activate("tanh", rows_in(256)))(X), notes
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:200] + bytes(64) + b[264:]])
@@ -75,7 +75,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("threads", [2, 3, 9])
 def test_any_number_of_threads_gives_the_same_bits_awake_or_woken(threads):
-    wanted, run = run_afresh()[0], deep_product(CpuBackend(threads))
+    wanted, run = deep_product(CpuBackend(1))(X), deep_product(CpuBackend(threads))
     for turn in range(200):
         np.testing.assert_array_equal(run(X[: 1 + turn % 9]), wanted[: 1 + turn % 9])
         time.sleep(0.03 if turn % 50 == 0 else 0)

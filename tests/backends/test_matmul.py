@@ -1,15 +1,28 @@
+from itertools import product
+
 import gguf
 import numpy as np
 import pytest
 
+from plait.backends.cpu import isa
 from plait.backends.cpu.decode import decoded
 from plait.backends.cpu.encode import encoded
 from plait.backends.cpu.kernels.encode import ROUNDED
+from plait.backends.cpu.kernels.panels import format_of
 from plait.errors import UnsupportedError
 from plait.graph import ops
 from plait.quant.layouts import BF16, FLOATS, LAYOUTS, Q4_K, Q8_0, Layout
 from plait.quant.tensor import Tensor
 from tests.backends.ops import check_padded_lookup, random_weights, rows_in, runner, tensor_of
+
+
+def on_every_set(layouts):
+    """Each type on each instruction set, but only once where two sets would be given the same kernels."""
+    cases = {}
+    for layout, choice in product(layouts, isa.available()):
+        code = (layout, choice.lanes, choice.fused, type(format_of(layout, choice)), layout in FLOATS or choice.dot)
+        cases.setdefault(code, (choice.name, layout))
+    return pytest.mark.parametrize(("cpu", "layout"), cases.values(), indirect=["cpu"], ids=str)
 
 
 def width_for(layout):
@@ -23,7 +36,7 @@ def as_int8(x):
     return (gguf.quants.np_roundf(blocks * (1 / scale)) * scale).reshape(x.shape)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@on_every_set(LAYOUTS)
 def test_products_match_gguf_and_ignore_company(cpu, layout):
     rng, width = np.random.default_rng(layout.ggml_type), width_for(layout)
     weight, values = random_weights(layout, 77, width, rng)
@@ -39,7 +52,7 @@ def test_products_match_gguf_and_ignore_company(cpu, layout):
 
 
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
-@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout not in FLOATS], ids=str)
+@on_every_set(layout for layout in LAYOUTS if layout not in FLOATS)
 def test_extreme_codes_do_not_saturate(cpu, layout, fill):
     width = width_for(layout)
     weight, values = random_weights(layout, 5, width, np.random.default_rng(0), fill)
@@ -50,7 +63,7 @@ def test_extreme_codes_do_not_saturate(cpu, layout, fill):
     np.testing.assert_allclose(run(x[:1]), exact[:1], rtol=1e-5, atol=1e-3)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@on_every_set(LAYOUTS)
 def test_lookup_matches_gguf_and_leaves_embedding_rows_unscaled(cpu, layout):
     rng, width = np.random.default_rng(1), width_for(layout)
     table, values = random_weights(layout, 41, width, rng)

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.backends.cpu import isa
 from plait.backends.cpu.encode import encoded
 from plait.errors import FileError, UnsupportedError
 from plait.quant import layouts
 from plait.quant.layouts import BF16, F16, F32, IQ4_XS, Q4_0, Q4_K, Q8_0
 from plait.quant.tensor import Tensor
+from tests.backends.conftest import WIDTHS
 
 # The squared error of llama.cpp's quantizer on NORMAL, as a share of its squares.
 THEIRS = {
@@ -45,10 +45,10 @@ def test_it_loses_less_than_llama_cpp(layout):
     assert loss(NORMAL, rounded(NORMAL, layout)) < 0.99 * THEIRS[layout.name]
 
 
-@pytest.mark.parametrize("chosen", isa.available(), ids=lambda chosen: chosen.name)
+@pytest.mark.parametrize("name", WIDTHS.values())
 @pytest.mark.parametrize("layout", [Q4_K, IQ4_XS], ids=str)
-def test_every_instruction_set(monkeypatch, chosen, layout):
-    monkeypatch.setenv("PLAIT_ISA", chosen.name)
+def test_every_width_of_vector(monkeypatch, name, layout):
+    monkeypatch.setenv("PLAIT_ISA", name)
     assert loss(NORMAL, rounded(NORMAL, layout)) < 0.99 * THEIRS[layout.name]
 
 
