@@ -14,8 +14,10 @@ STAMP := .venv/installed-$(firstword $(shell sed '/^\[tool\./,$$d' pyproject.tom
 run: $(STAMP)-base
 	@$(BIN)/plait run "$$MODEL" "$$PROMPT" $(ARGS) < /dev/null
 
+# The workers fill the cores, so torch gets one thread in each. Files run in their own order: by default those with
+# the fewest tests go last, and some of them are the slowest.
 test: lint
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(STAMP)-dev
 	$(BIN)/ruff check .

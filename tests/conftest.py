@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -5,6 +6,11 @@ import pytest
 from plait.errors import FileError
 from plait.formats import open_checkpoint
 from tests.tiny import Tiny
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ def settle():
 
 @pytest.mark.parametrize("settings", [{}, {"max_sequences": 3, "micro_batch": 7}, {"kv_type": "q8_0"}])
 def test_a_batch_equals_its_requests_alone(load, settings):
-    alone, together = load(**settings), load(**settings)
+    alone, together = load(speculate=False, **settings), load(**settings)
     expected = [alone.generate(prompt, **SEEDED).choices for prompt in prompts(8)]
     assert [reply.choices for reply in together.generate_many(iter(prompts(8)), **SEEDED)] == expected
     assert together.engine.counters.steps < alone.engine.counters.steps / 2

@@ -180,7 +180,7 @@ def test_the_head_is_cut_only_while_the_text_stays_inside_it(load, tiny, steps, 
 
 def test_lookup_is_on_by_default_and_can_be_switched_off(load, tiny):
     loop = {"temperature": 0, "max_tokens": 60, "logit_bias": {9: 100}}
-    assert load().generate([9] * 9, **loop).usage.accepted_tokens > 0
+    assert load(draft_min=1).generate([9] * 9, **loop).usage.accepted_tokens > 0
     for settings in {"speculate": False, "draft": tiny("llama").folder}, {"draft_max": 0}, {"speculate": "draft"}:
         assert load(**settings).generate([9] * 9, **loop).usage.drafted_tokens == 0
 
@@ -194,7 +194,8 @@ def test_on_a_gpu_a_repeatable_answer_takes_guesses_only_if_asked(load, monkeypa
         (None, {}, True),
         (True, {"seed": 1}, True),
     ):
-        assert bool(load(speculate=speculate).generate([9] * 9, **loop, **options).usage.drafted_tokens) == guesses
+        reply = load(speculate=speculate, draft_min=1).generate([9] * 9, **loop, **options)
+        assert bool(reply.usage.drafted_tokens) == guesses
 
 
 def test_a_draft_that_does_not_fit_is_refused(load, tiny, tmp_path):
