@@ -53,7 +53,7 @@ def _input_of(node: Linear | ExpertLinear, stored: Tensor) -> _Input | None:
         return _Input(node.x, None, 1, stored.width) if len(stored.shape) == 2 else None
     if len(stored.shape) == 3:
         return _Input(node.x, node.route, stored.shape[0], stored.width)
-    if node.weight.rows == stored.rows:
+    if (node.weight.rows, node.weight.width) == stored.shape:
         return _Input(node.x, None, 1, stored.width)
     # One stored matrix that expands a latent runs as two stacks, but as it is stored, its input is the latent.
     if isinstance(node.x, Attend) and isinstance(node.x.memory, Remember):
