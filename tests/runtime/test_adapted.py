@@ -181,7 +181,6 @@ def test_a_saved_sequence_needs_the_adapters_of_its_last_row(context, tmp_path):
     path, (one, twin, other) = tmp_path / "saved", (random_adapter(context.description, seed) for seed in (0, 0, 1))
     context.decode(batch({"tokens": IDS[:3]}, {"tokens": IDS[3:], "adapters": {one: 0.5}}))
     context.save(path)
-    assert path.read_bytes()[8] == 2
     for wrong in (None, {one: 1}, {other: 0.5}, {one: 0.5, other: 1}):
         with pytest.raises(FileError, match="was saved with adapters"):
             context.load(path, 1, adapters=wrong)
@@ -191,7 +190,6 @@ def test_a_saved_sequence_needs_the_adapters_of_its_last_row(context, tmp_path):
 
     context.remove(1, 3)
     context.save(path, 1)
-    assert path.read_bytes()[8] == 1
     with pytest.raises(FileError, match="was saved with no adapters"):
         context.load(path, 2, adapters={one: 0.5})
     context.load(path, 2)

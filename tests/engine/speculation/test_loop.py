@@ -9,6 +9,7 @@ import pytest
 import plait
 from plait.api import drafters
 from plait.api.devices import Devices
+from plait.engine.speculation.costs import Costs
 from plait.engine.speculation.transcript import Transcribing
 from tests.engine.test_adapters import lora
 from tests.engine.test_engine import SEEDED, prompts
@@ -178,14 +179,21 @@ def test_the_head_is_cut_only_while_the_text_stays_inside_it(load, tiny, steps, 
         assert widths == expected and usage.drafted_tokens
 
 
-def test_lookup_is_on_by_default_and_can_be_switched_off(load, tiny):
+@pytest.fixture
+def free_guesses(monkeypatch):
+    """Every step seems to take a second, however many rows it has and however busy the machine is."""
+    record = Costs.record
+    monkeypatch.setattr(Costs, "record", lambda costs, plain, rows, _: record(costs, plain, rows, 1.0))
+
+
+def test_lookup_is_on_by_default_and_can_be_switched_off(load, tiny, free_guesses):
     loop = {"temperature": 0, "max_tokens": 60, "logit_bias": {9: 100}}
-    assert load(draft_min=1).generate([9] * 9, **loop).usage.accepted_tokens > 0
+    assert load().generate([9] * 9, **loop).usage.accepted_tokens > 0
     for settings in {"speculate": False, "draft": tiny("llama").folder}, {"draft_max": 0}, {"speculate": "draft"}:
         assert load(**settings).generate([9] * 9, **loop).usage.drafted_tokens == 0
 
 
-def test_on_a_gpu_a_repeatable_answer_takes_guesses_only_if_asked(load, monkeypatch):
+def test_on_a_gpu_a_repeatable_answer_takes_guesses_only_if_asked(load, monkeypatch, free_guesses):
     monkeypatch.setattr(Devices, "uses_gpu", True)
     loop = {"max_tokens": 30, "logit_bias": {9: 100}}
     for speculate, options, guesses in (
@@ -194,8 +202,7 @@ def test_on_a_gpu_a_repeatable_answer_takes_guesses_only_if_asked(load, monkeypa
         (None, {}, True),
         (True, {"seed": 1}, True),
     ):
-        reply = load(speculate=speculate, draft_min=1).generate([9] * 9, **loop, **options)
-        assert bool(reply.usage.drafted_tokens) == guesses
+        assert bool(load(speculate=speculate).generate([9] * 9, **loop, **options).usage.drafted_tokens) == guesses
 
 
 def test_a_draft_that_does_not_fit_is_refused(load, tiny, tmp_path):
