@@ -75,6 +75,7 @@ def cases(capability, folders):
     blanked = ExpertLinear(x, stack, route, blank=True)
     yield Graph({"out": either if capability == 80 else Either(blanked, blanked, kind)}), FEW, F16, {"multiply_experts"}
     yield Graph({"out": Chosen(route, Tensor.of("scales", np.ones(16)))}), FEW, F16, set()
+    yield Graph({"a": ops.Uncrop(ops.Crop(x)), "b": ops.Temperature(0.1, 8192, 1)}), FEW, F16, set()
     halved = Depthwise(x, Tensor.of("taps", np.ones(9 * 128)), 3, 1, 2)
     yield Graph({"out": ops.Magnitude(halved, center=True)}), FEW, F16, set()
     kept = shelve(x, shelf(0, 512))
