@@ -57,7 +57,7 @@ class Team:
     def __init__(self, jit: Jit, count: int) -> None:
         self.count = count
         self._lead = jit.kernel(step.lead)
-        self._control = system.reserve(8 * step.CONTROL_WORDS, dense=False).view(np.int64)
+        self._control = system.reserve(8 * (step.CLAIMED + count * step.LINE), dense=False).view(np.int64)
         self._control[[step.THREADS, step.YIELD]] = count, system.yield_address()
         self._address = self._control.ctypes.data
         self._errand: _Errand | None = None
