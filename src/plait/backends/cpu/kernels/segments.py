@@ -100,7 +100,7 @@ class Segment:
         heads = self.heads
         for start, page in self._pages(low, high):
             tile = _Tile(self.k, size, PAGE)
-            following = self._page((start + PAGE).min(self.end - 1))
+            following = self._page((start + 2 * PAGE).min(self.end - 1))
             for column in self.k.range(heads.key_width):
                 following.prefetch(column * (heads.key_page // heads.key_width))
                 if not heads.latent:
@@ -136,7 +136,11 @@ class Segment:
         for column, lanes in k.chunks(heads.value_width, 32):
             tile = _Tile(k, size, lanes)
             for start, page in self._pages(low, high):
+                # Scoring fetched these values. The next segment's keys keep memory busy meanwhile.
+                following = self._page((start + SEGMENT).min(self.end - 1))
+                following += column * heads.key_page // heads.value_width
                 for slot in k.range((low - start).max(0), (high - start).min(PAGE)):
+                    following.prefetch(slot * 64)
                     row = page + heads.key_page + slot * (heads.value_page // PAGE)
                     tile.add(
                         [(self.scores(i) + start)[slot] for i in range(size)],
