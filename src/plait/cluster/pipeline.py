@@ -116,10 +116,11 @@ class PipelinePlan:
 
     def _results(self, running: Sequence[Running]) -> dict[str, Floats]:
         try:
-            found = {leg: pickle.loads(ray.get(running[leg].ref)) for leg in self._awaited}
+            pickles = ray.get([running[leg].ref for leg in self._awaited])
         except RayError:
             # A failure passes down the line, so the first stage to show it is the one to blame.
             for one in running:
                 one.results()
             raise
+        found = dict(zip(self._awaited, map(pickle.loads, pickles), strict=True))
         return {name: found[leg][own] for name, (leg, own) in self._outputs.items()}
