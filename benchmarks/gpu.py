@@ -19,15 +19,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from random_weights import CYCLE, cycle, finer, matrix, metadata_for
+from random_weights import CYCLE, LLAMA_8B, Llama, cycle
 
 import plait
 from plait.formats.gguf_writer import write_gguf
 from plait.quant.layouts import Q4_K, Q6_K
 from plait.quant.tensor import Tensor
 
-WIDTH, INNER, HEADS, KEY_HEADS, HEAD, VOCAB = 4096, 14336, 32, 8, 128, 128256
-ROPE_BASE, EPS = 500000.0, 1e-5
 TOLERANCE = 1e-4
 STEPS = 128
 # Prompts draw on this many tokens, which any model has.
@@ -36,51 +34,29 @@ PROMPT_TOKENS = 30000
 LOADS = ((1, 512), (8, 128), (32, 128), (1, 4096))
 # GGUF's names for a layer's matrices, and transformers'.
 MATRICES = {
-    "attn_q": ("self_attn.q_proj", HEADS * HEAD, WIDTH),
-    "attn_k": ("self_attn.k_proj", KEY_HEADS * HEAD, WIDTH),
-    "attn_v": ("self_attn.v_proj", KEY_HEADS * HEAD, WIDTH),
-    "attn_output": ("self_attn.o_proj", WIDTH, HEADS * HEAD),
-    "ffn_gate": ("mlp.gate_proj", INNER, WIDTH),
-    "ffn_up": ("mlp.up_proj", INNER, WIDTH),
-    "ffn_down": ("mlp.down_proj", WIDTH, INNER),
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
 }
 
 
-def contents(layers: int) -> tuple[dict, dict[str, Tensor]]:
-    """A GGUF file's metadata and tensors."""
-    tensors = [matrix("token_embd.weight", Q4_K, VOCAB, WIDTH), matrix("output.weight", Q6_K, VOCAB, WIDTH)]
-    norms = ["output_norm", *(f"blk.{i}.{part}_norm" for i in range(layers) for part in ("attn", "ffn"))]
-    tensors += [Tensor.of(f"{name}.weight", np.ones(WIDTH)) for name in norms]
-    for i in range(layers):
-        for part, (_, rows, width) in MATRICES.items():
-            layout = Q6_K if finer(i, layers) and part in ("attn_v", "ffn_down") else Q4_K
-            tensors.append(matrix(f"blk.{i}.{part}.weight", layout, rows, width))
-    settings = {
-        "block_count": layers,
-        "context_length": 8192,
-        "embedding_length": WIDTH,
-        "feed_forward_length": INNER,
-        "attention.head_count": HEADS,
-        "attention.head_count_kv": KEY_HEADS,
-        "attention.layer_norm_rms_epsilon": EPS,
-        "rope.freq_base": ROPE_BASE,
-    }
-    return metadata_for("llama", settings, VOCAB), {tensor.name: tensor for tensor in tensors}
-
-
-def peer(tensors: dict[str, Tensor], layers: int) -> torch.nn.Module:
+def peer(tensors: dict[str, Tensor], shape: Llama) -> torch.nn.Module:
     import transformers
 
     config = transformers.LlamaConfig(
-        vocab_size=VOCAB,
-        hidden_size=WIDTH,
-        intermediate_size=INNER,
-        num_hidden_layers=layers,
-        num_attention_heads=HEADS,
-        num_key_value_heads=KEY_HEADS,
+        vocab_size=shape.vocab,
+        hidden_size=shape.width,
+        intermediate_size=shape.inner,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
         max_position_embeddings=8192,
-        rms_norm_eps=EPS,
-        rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
+        rms_norm_eps=shape.eps,
+        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_base},
     )
     with torch.device("cuda"):
         model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
@@ -89,14 +65,15 @@ def peer(tensors: dict[str, Tensor], layers: int) -> torch.nn.Module:
         for layout in (Q4_K, Q6_K)
     }
     names = {"token_embd": "model.embed_tokens", "output": "lm_head"}
-    names |= {f"blk.{i}.{part}": f"model.layers.{i}.{to[0]}" for i in range(layers) for part, to in MATRICES.items()}
+    for i in range(shape.layers):
+        names |= {f"blk.{i}.{part}": f"model.layers.{i}.{to}" for part, to in MATRICES.items()}
     for ours, theirs in names.items():
         tensor, weight = tensors[f"{ours}.weight"], model.get_parameter(f"{theirs}.weight")
         picked = (zlib.crc32(tensor.name.encode()) + torch.arange(weight.numel() // 256, device="cuda")) % CYCLE
         found = values[tensor.layout][picked]
         if ours.endswith(("attn_q", "attn_k")):
             # GGUF rotates neighbouring columns, and transformers a head's halves.
-            found = found.view(-1, HEAD // 2, 2, WIDTH).transpose(1, 2)
+            found = found.view(-1, shape.width // shape.heads // 2, 2, shape.width).transpose(1, 2)
         weight.copy_(found.reshape(weight.shape))
     return model
 
@@ -175,13 +152,14 @@ def main() -> None:
     if args.models:
         return
 
-    metadata, tensors = contents(args.layers)
+    shape = LLAMA_8B._replace(layers=args.layers)
+    metadata, tensors = shape.contents()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "random-Q4_K_M.gguf"
         write_gguf(path, metadata, tensors)
         ours = measure(path, ids, LOADS)
 
-    reference, given = peer(tensors, args.layers), torch.tensor([ids], device="cuda")
+    reference, given = peer(tensors, shape), torch.tensor([ids], device="cuda")
     exact = reference(given).logits[0].cpu().numpy()
     rounded = reference.bfloat16()(given).logits[0].float().cpu().numpy()
     errors = [nmse(ours[rows], exact[rows]) for rows in (slice(160), slice(160, 192), slice(192, None))]

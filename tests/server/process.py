@@ -34,22 +34,9 @@ def read(connection):
         return Answer(response.status, response.headers, response.read().decode())
 
 
-class Server:
-    def __init__(self, model, *flags):
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "log")
-        command = [sys.executable, "-m", "plait", "serve", str(model), "--port", "0", *map(str, flags)]
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
-        with self.process.stdout:
-            listening = re.search(r":(\d+)$", self.process.stdout.readline())
-        assert listening, self.log
-        self.port = int(listening[1])
-        self.url = f"http://127.0.0.1:{self.port}"
-
-    @property
-    def log(self):
-        return self._log.read_text(encoding="utf-8")
+class Client:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
 
     @cached_property
     def openai(self):
@@ -85,6 +72,23 @@ class Server:
             assert time.monotonic() < deadline, now
             time.sleep(0.005)
         return now
+
+
+class Server(Client):
+    def __init__(self, model, *flags):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        command = [sys.executable, "-m", "plait", "serve", str(model), "--port", "0", *map(str, flags)]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+        with self.process.stdout:
+            listening = re.search(r":(\d+)$", self.process.stdout.readline())
+        assert listening, self.log
+        super().__init__(int(listening[1]))
+
+    @property
+    def log(self):
+        return self._log.read_text(encoding="utf-8")
 
     def stop(self):
         self.process.kill()
