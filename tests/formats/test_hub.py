@@ -70,7 +70,7 @@ def hub(tiny, tmp_path, monkeypatch):
     def model_info(repo, timeout):
         if not state.online:
             raise ConnectionError("the network is down\nand more")
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=path.name) for path in remote.iterdir()])
+        return SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=path.name) for path in remote.iterdir()])
 
     def snapshot_download(repo, allow_patterns, cache_dir):
         snapshot = cache_dir / state.home.name / "snapshots" / "abc"
@@ -133,3 +133,21 @@ def test_an_interrupted_download_is_finished_or_reported(hub):
         open_checkpoint("org/repo")
     hub.online = True
     assert open_checkpoint("org/repo").tensors and weights.exists()
+
+
+def test_a_first_download_that_breaks_is_not_taken_for_the_model(hub, monkeypatch):
+    whole = huggingface_hub.snapshot_download
+
+    def broken(repo, allow_patterns, cache_dir):
+        whole(repo, ["config.json", "model.safetensors"], cache_dir)
+        raise ConnectionError("the line dropped")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", broken)
+    with pytest.raises(FileError, match="could not be downloaded: the line dropped"):
+        open_checkpoint("org/repo")
+    hub.online = False
+    with pytest.raises(FileError, match="could not be downloaded: the network is down"):
+        open_checkpoint("org/repo")
+    hub.online = True
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", whole)
+    assert (open_checkpoint("org/repo").path / "tokenizer.json").exists()

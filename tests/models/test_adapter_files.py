@@ -275,7 +275,7 @@ def test_a_hub_name_fetches_only_the_adapter(saved, llama, tmp_path, monkeypatch
         fetched.extend(allow_patterns)
         return snapshot
 
-    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listed])
+    info = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=name) for name in listed])
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "model_info", lambda repo, timeout: info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)

@@ -43,6 +43,13 @@ def _target(snapshot: Path, needed: list[str]) -> Path:
     return snapshot / needed[0] if needed[0].lower().endswith((".gguf", PEFT_CONFIG)) else snapshot
 
 
+def _write_listing(home: Path, snapshot: str | None, files: list[str]) -> None:
+    with suppress(FileError, OSError):
+        home.mkdir(parents=True, exist_ok=True)
+        with atomic_path(home / _LISTING) as partial:
+            partial.write_text(json.dumps({"snapshot": snapshot, "files": files}))
+
+
 def _download(repo: str, tag: str | None, weights: bool, screen: Screen | None, select: Select, home: Path) -> Path:
     import huggingface_hub
 
@@ -57,9 +64,11 @@ def _download(repo: str, tag: str | None, weights: bool, screen: Screen | None, 
         except UnsupportedError as error:
             raise UnsupportedError(f"{repo}: {error}") from None
     patterns = [glob.escape(file) for file in needed]
+    if not (home / _LISTING).exists():
+        # Without it, what a broken download leaves would pass for the whole repository.
+        _write_listing(home, info.sha, files)
     snapshot = Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, cache_dir=home.parent))
-    with suppress(FileError), atomic_path(home / _LISTING) as partial:
-        partial.write_text(json.dumps({"snapshot": snapshot.name, "files": files}))
+    _write_listing(home, snapshot.name, files)
     return _target(snapshot, needed)
 
 

@@ -102,7 +102,7 @@ def test_a_repositorys_file_is_downloaded_once_and_only_when_it_is_wanted(tiny, 
         fetched.append((repo, file, revision))
         return shutil.copy(remote[file], snapshot / file)
 
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in remote])
+    listing = SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename=file) for file in remote])
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: listing)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
