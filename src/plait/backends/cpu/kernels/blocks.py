@@ -6,7 +6,7 @@ so one load gives the same unit of every row.
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from itertools import pairwise
 
 import numpy as np
@@ -55,22 +55,28 @@ def _pack_units(
 ) -> None:
     for offset, unit in units.items():
         value = (source + offset).view(unit)[0]
-        (target + offset * panel).view(unit)[row] = _deal_bits(value) if offset in _bitwise(layout) else value
+        places = _bitwise(layout).get(offset)
+        (target + offset * panel).view(unit)[row] = _deal_bits(value, places) if places else value
 
 
-def _bitwise(layout: Layout) -> list[int]:
-    return [plane.offset for plane in layout.planes if plane.run == 1] if isinstance(layout, Blocks) else []
+def _bitwise(layout: Layout) -> dict[int, tuple[int, ...]]:
+    """The units that hold a bit for each column, and where in its byte `_deal_bits` puts each four columns' bit."""
+    if not isinstance(layout, Blocks):
+        return {}
+    if layout.grid:
+        return {bits.byte: (0, 4, 1, 5, 2, 6, 3, 7) for bits in layout.grid.signs[::4] if bits.width == 8}
+    return {plane.offset: tuple(range(8)) for plane in layout.planes if plane.run == 1}
 
 
 def _packed_bits(plane: Plane, column: int) -> Bits:
     return Bits(plane.offset + column % 4, column // 4, 1) if plane.run == 1 else plane.bits(column)
 
 
-def _deal_bits(word: Value) -> Value:
-    """Move bit i to bit i // 4 of byte i % 4, where `_packed_bits` looks for it."""
+def _deal_bits(word: Value, places: tuple[int, ...]) -> Value:
+    """Move bit i to bit `places[i // 4]` of byte i % 4."""
     nibbles = (word >> Value.constant(word.builder, range(0, 32, 4), u32)) & 0xF
     spread = (nibbles * _SPREAD) & EACH_BYTE
-    return (spread << Value.constant(word.builder, range(8), u32)).reduce(operator.or_)
+    return (spread << Value.constant(word.builder, places, u32)).reduce(operator.or_)
 
 
 @cache
@@ -105,17 +111,21 @@ class Reader:
         layout = self.layout
         if layout.d is None:
             return numerics.from_small_float(self._number(layout.scales[group])) * layout.factor
-        d = self._float(layout.d) * layout.factor
         if not layout.scales:
-            return d
+            return self._d
         number = self._number(layout.scales[group]).view(i32)
-        return d * (((number << 24) >> 24 if layout.signed_scales else number).to(f32) - layout.scale_zero)
+        return self._d * (((number << 24) >> 24 if layout.signed_scales else number).to(f32) - layout.scale_zero)
 
     def offset(self, group: int) -> Value:
         layout = self.layout
         assert layout.m is not None
         m = self._float(layout.m) * layout.min_sign
         return m * self._number(layout.mins[group]).view(i32).to(f32) if layout.mins else m
+
+    @cached_property
+    def _d(self) -> Value:
+        assert self.layout.d is not None
+        return self._float(self.layout.d) * self.layout.factor
 
     def _unit(self, offset: int) -> Value:
         return (self.block + offset * self.k.isa.panel).view(units_of(self.layout)[offset]).load(self.row, self.lanes)
@@ -160,7 +170,9 @@ class Reader:
         bits = grid.signs[column // 8]
         if bits.width == 1:
             return reduce(operator.or_, parts, self._number([bits]) * (0x88 * EACH_BYTE))
-        signs = (self._number([bits._replace(width=7)]) * (_SPREAD << 3)) & 0x88 * EACH_BYTE
+        if bits.width == 8:
+            signs = self._unit(grid.signs[column // 32 * 4].byte) << 3 - column // 8 % 4
+            return reduce(operator.or_, parts, signs & 0x88 * EACH_BYTE)
+        signs = (self._number([bits]) * (_SPREAD << 3)) & 0x88 * EACH_BYTE
         # The product adds the seven up in the top bit.
-        last = signs * (0x11 * EACH_BYTE) if bits.width == 7 else self._number([bits]) << 24
-        return reduce(operator.or_, parts, signs | (last & 1 << 31))
+        return reduce(operator.or_, parts, signs | (signs * (0x11 * EACH_BYTE) & 1 << 31))
