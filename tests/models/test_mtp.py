@@ -166,6 +166,7 @@ def test_saved_sequences_pass_between_contexts_with_any_head_or_none(headed, tmp
             context.decode(batch({"tokens": PROMPT}))
             context.save(tmp_path / str(number))
             expected = context.decode(batch({"tokens": [5]})).logits
+    assert [(tmp_path / name).read_bytes()[8] for name in "01"] == [1, 1]
     assert (tmp_path / "0").stat().st_size > (tmp_path / "1").stat().st_size
     drafts = []
     for reader, path in ((own, "0"), (own, "1"), (other, "0"), (plain, "0")):
